@@ -69,7 +69,7 @@ class LossSettings:
         "Average within each sequence first, over all tokens at once, or over samples x max_tokens.",
         choices=("sequence", "token", "constant"),
     )
-    kl_to_ref_coeff: float = setting(0.0, "Weight of the KL to the model as loaded, without any adapter.", at_least=0)
+    kl_to_ref_coeff: float = setting(0.0, "Weight of the KL to the reference policy.", at_least=0)
     kl_to_inference_coeff: float = setting(0.0, "Weight of the KL to the engine's policy.", at_least=0)
     entropy_coeff: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
     mask_truncated: bool = setting(False, "Leave truncated samples out of the loss; they still count in the baseline.")
@@ -86,3 +86,8 @@ class LossSettings:
     correction_cap: float = setting(2.0, "The largest importance weight.", at_least=1)
     correction_masks: bool = setting(False, "Give weight 0, instead of the cap, to what exceeds it.")
     options: dict[str, Any] = setting({}, "Free-form settings for a loss of your own.")
+    reference: str = setting(
+        "start",
+        "The reference policy: the one that the run began with, or the base model without any adapter.",
+        choices=("start", "base"),
+    )
