@@ -1,4 +1,4 @@
-"""The `cluster` section. All but `name` and `share_devices` speak to Slurm only."""
+"""The `cluster` section. Most of its keys speak to Slurm only."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,11 @@ class ClusterSettings:
     setup: list[str] = setting([], "Shell lines to run first in each Slurm job.", may_change=True)
     sbatch: dict[str, Any] = setting({}, "Further sbatch options, such as {exclude: node7}.", may_change=True)
     wait: bool = site(True, "Wait for the Slurm jobs and report on them; they run on either way.")
+    gpu_type: str | None = site(None, "The kind of GPU to ask Slurm for, as the site names it, such as h100.")
+    gpu_memory_gb: float | None = site(
+        None, "One GPU's memory, for planning where there is none; null asks the device or Slurm.", above=0
+    )
+    check_memory: bool = site(True, "Refuse a run that cannot fit in memory; false launches it anyway.")
 
     def check(self) -> None:
         if self.warning_seconds and self.warning_seconds >= self.timeout_min * 60:
@@ -40,6 +45,6 @@ class ClusterSettings:
                 f"cluster.timeout_min={self.timeout_min}. Lower the first or raise the second."
             )
         if self.name == "local":
-            for key in ("partition", "account", "qos", "constraint", "nodes"):
+            for key in ("partition", "account", "qos", "constraint", "nodes", "gpu_type"):
                 if getattr(self, key) != getattr(ClusterSettings, key):
                     raise UserError(f"cluster.{key} is for Slurm, and this run would be local. Add cluster=slurm.")

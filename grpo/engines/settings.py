@@ -5,6 +5,8 @@ from typing import Any
 
 from grpo.setting import setting
 
+UNPLANNED_UTILIZATION = 0.5  # stands in for gpu_memory_utilization=null where no memory plan has chosen a value
+
 
 @dataclass
 class BackendSettings:
@@ -38,8 +40,12 @@ class InferenceSettings:
     quantization: str | None = setting(None, "Quantize the engine's weights at each update.", choices=("fp8", "int8"))
     num_replicas: int = setting(1, "How many servers generate.", at_least=1, may_change=True)
     tensor_parallel_size: int = setting(1, "GPUs per server.", at_least=1, may_change=True)
-    gpu_memory_utilization: float = setting(
-        0.5, "The share of its GPUs' memory that a server takes.", above=0, at_most=1, may_change=True
+    gpu_memory_utilization: float | None = setting(
+        None,
+        "The share of its GPUs' memory that an engine takes; null is what the learner leaves free.",
+        above=0,
+        at_most=1,
+        may_change=True,
     )
     enable_prefix_caching: bool = setting(True, "Let servers reuse a prompt's cache.", may_change=True)
     max_restarts: int = setting(3, "How often each failed server is started again.", at_least=0, may_change=True)

@@ -30,8 +30,13 @@ def _scale(rewards: Sequence[float]) -> float:
 def _shaped(trajectory: Trajectory, settings: LossSettings, max_tokens: int) -> float | None:
     if trajectory.reward is None or not math.isfinite(trajectory.reward):
         return None
+    return trajectory.reward - overlong_penalty(trajectory, settings, max_tokens)
+
+
+def overlong_penalty(trajectory: Trajectory, settings: LossSettings, max_tokens: int) -> float:
+    """What DAPO takes off the reward of a sample that comes near the token limit."""
     if not settings.overlong_share:
-        return float(trajectory.reward)
+        return 0.0
     buffer = settings.overlong_share * max_tokens
     excess = max(0.0, sum(trajectory.sampled) - (max_tokens - buffer))
-    return trajectory.reward - settings.overlong_penalty * min(1.0, excess / buffer)
+    return settings.overlong_penalty * min(1.0, excess / buffer)

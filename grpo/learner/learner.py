@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+import re
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,19 +51,14 @@ class Learner:
         await asyncio.to_thread(self._thread.shutdown)
 
     def _run(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        self._ranks.from_leader((method, arguments))
         try:
-            if method != "build":
-                return getattr(self.worker, method)(*arguments)
-            self.worker = Worker(self._spec, self._ranks)
+            with _explaining(self._spec):
+                self._ranks.from_leader((method, arguments))
+                if method != "build":
+                    return getattr(self.worker, method)(*arguments)
+                self.worker = Worker(self._spec, self._ranks)
         except (OSError, SafetensorError):  # writing files leaves no collective open
             raise
-        except torch.OutOfMemoryError:
-            self._ranks.in_step = False
-            raise GrpoError(
-                "The learner ran out of GPU memory. Lower train_model.micro_batch_tokens or "
-                "inference_model.gpu_memory_utilization, or set train_model.gradient_checkpointing=true."
-            ) from None
         except BaseException:
             self._ranks.in_step = False
             raise
@@ -78,6 +74,11 @@ class Learner:
     def intact(self) -> bool:
         """False once a step has failed half-way: the weights are then of no version, and must not be saved."""
         return self._ranks.in_step
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """How it computes, for the records."""
+        return {"learner_attention": self.worker.network.attention}
 
     def held(self) -> asyncio.Lock:
         return self._lock
@@ -140,13 +141,36 @@ class Learner:
 
 def follow(ranks: Ranks) -> None:
     """The whole life of every rank but the first."""
-    while command := ranks.from_leader():
-        method, arguments = command
-        if method == "build":
-            worker = Worker(arguments[0], ranks)
-        else:
+    if not (build := ranks.from_leader()):
+        return
+    [spec] = build[1]
+    with _explaining(spec):
+        worker = Worker(spec, ranks)
+        while command := ranks.from_leader():
+            method, arguments = command
             with suppress(OSError):  # the leader gets it too, and decides
                 getattr(worker, method)(*arguments)
+
+
+@contextmanager
+def _explaining(spec: LearnerSpec) -> Iterator[None]:
+    """Running out of memory ends this rank's process, and the launcher then ends the other ranks."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        settings = spec.train_model
+        fixes = ["set train_model.gradient_checkpointing=true"] * (settings.gradient_checkpointing is not True)
+        if settings.num_devices > 1:  # a single rank has tried smaller micro-batches by itself
+            fixes.append(f"lower train_model.micro_batch_tokens from {settings.micro_batch_tokens}")
+        fixes += ["lower inference_model.max_tokens", "raise train_model.num_devices"]
+        raise GrpoError(
+            f"The learner ran out of GPU memory. To make it fit, {', or '.join(fixes)}. "
+            "`grpo plan` shows what a setting needs, provided that no other program uses the GPU."
+        ) from None
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer", str(error)):
+            raise
+        raise GrpoError("Another of the learner's ranks has ended. Its own error gives the cause.") from None
 
 
 def _tokens_only(groups: Sequence[Group]) -> list[Group]:

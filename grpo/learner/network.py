@@ -25,9 +25,16 @@ class Network(torch.nn.Module):
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.packs = False
         self._windows: dict[int, int | None] = {}
+        self._kernel = ""
+
+    @property
+    def attention(self) -> str:
+        """The path that samples take, for the records: `flash` or `padded` when they are packed, else `plain`."""
+        return self._kernel if self.packs else "plain"
 
     def forward(self, samples: Sequence[Sample], entropy_gradient: bool = False) -> Scores:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        # Autocast's cache would keep a bfloat16 copy of every trained weight until the pass ends.
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             if self.packs:
                 return self._packed(samples, entropy_gradient)
             logprobs, entropy = zip(*(self._plain(sample, entropy_gradient) for sample in samples), strict=True)
@@ -36,7 +43,7 @@ class Network(torch.nn.Module):
     def _packed(self, samples: Sequence[Sample], entropy_gradient: bool) -> Scores:
         row = Row(samples, self.device)
         output = self.model.base_model(input_ids=row.ids, position_ids=row.positions, use_cache=False, row=row)
-        self._windows = row.windows
+        self._windows, self._kernel = row.windows, row.kernel
         hidden = output.last_hidden_state[0].index_select(0, row.sources)
         targets = torch.tensor([s.ids[position] for s in samples for position in s.sampled], device=self.device)
         head = self.model.get_output_embeddings()
@@ -62,7 +69,7 @@ class Network(torch.nn.Module):
         except TypeError:  # its forward pass takes no further keywords
             gap = float("inf")
         if not gap <= ROUNDING[self.dtype] or long_range_obstacle(self.model.config.get_text_config(), self._windows):
-            log.info("This model's layers cannot share a prompt, so the learner takes one sample at a time.")
+            log.warning("This model's layers cannot share a prompt, so the learner takes one sample at a time.")
             self.model.set_attn_implementation(original)
             self.packs = False
 

@@ -59,6 +59,7 @@ class Row:
         self.ids, self.positions = torch.tensor([ids], device=device), torch.tensor([positions], device=device)
         self.sources = torch.tensor(sources, device=device)  # the place that predicts each sampled token
         self.windows: dict[int, int | None] = {}  # by layer, as the model asked
+        self.kernel = ""  # the attention that read this row
 
     @cached_property
     def ragged(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
@@ -99,7 +100,7 @@ def _attend(
     row.windows[getattr(module, "layer_idx", -1)] = window
     # Under autocast, rotary embeddings leave queries and keys in float32.
     q, k, v = (t[0].transpose(0, 1).to(value.dtype) for t in (query, key, value))  # [token, head, dim]
-    attend = _flash if _has_flash(v) else _padded
+    row.kernel, attend = ("flash", _flash) if _has_flash(v) else ("padded", _padded)
     return attend(row, q, k, v, options.get("scaling"), window)[None], None
 
 

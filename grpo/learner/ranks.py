@@ -32,18 +32,40 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
-    def shard(self, network: torch.nn.Module) -> None:
-        """FSDP2, with a unit for each decoder layer."""
+    @property
+    def load_device(self) -> torch.device:
+        """Where this rank loads a model. Of several, only the first reads the weights; `shard` hands them out."""
+        if self.count == 1:
+            return self.device
+        return torch.device("meta" if self.rank else "cpu")
+
+    def shard(self, network: torch.nn.Module, dtype: torch.dtype = torch.float32) -> None:
+        """FSDP2, with a unit for each decoder layer. Weights are gathered in `dtype`, and gradients summed in float32."""
         if self.count == 1:
             return
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.count,))
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         kinds = {kind for module in network.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
-        for layer in [module for module in network.modules() if type(module).__name__ in kinds]:
-            fully_shard(layer, mesh=mesh)
-        fully_shard(network, mesh=mesh)
-        network.to(self.device)  # its buffers
+        layers = [module for module in network.modules() if type(module).__name__ in kinds]
+        delivered: set[Tensor] = set()
+        for unit in [*reversed(layers), network]:  # backwards, so that a unit comes after any that it contains
+            for tensor in [*unit.parameters(), *unit.buffers()]:
+                if tensor not in delivered:
+                    self._deliver(tensor)
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+            delivered |= {*unit.parameters(), *unit.buffers()}
+
+    def _deliver(self, tensor: Tensor) -> None:
+        """Puts the first rank's values on this rank's device. The tensor stays the same object, so ties hold."""
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        if self.rank == 0:
+            value.copy_(tensor.detach())
+        dist.broadcast(value, src=0)
+        if isinstance(tensor, torch.nn.Parameter):
+            value = torch.nn.Parameter(value, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, value)
 
     def put_away(self, network: Any) -> None:
         """A forward pass with no backward one leaves the root's weights gathered, in place of their shards."""

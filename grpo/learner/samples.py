@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 from grpo.trajectory import Group, Prompt, Trajectory
 
+# Attention keeps each sample's own copy of the keys and values that it reads, also those of a shared prefix. These
+# count against the budget too, at this many to a token, since they are far smaller than a token's activations.
+KEYS_PER_TOKEN = 8
+
 
 @dataclass(eq=False)
 class Sample:
@@ -31,9 +35,8 @@ def flatten(groups: Sequence[Group]) -> list[Sample]:
     return [Sample.of(group.prompt, trajectory) for group in groups for trajectory in group.trajectories]
 
 
-def filler() -> Sample:
-    """Of weight 0. Keeps a rank in step with the others when it has run out of work."""
-    return Sample([0, 0], 1, [1], [0.0], [-1])
+# Has weight 0. It keeps a rank in step with the others when it has run out of work.
+FILLER = Sample([0, 0], 1, [1], [0.0], [-1])
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -50,7 +53,12 @@ def deal(samples: Sequence[Sample], ranks: int, budget: int) -> list[list[list[S
         shares[int((end - cost / 2) / total * ranks)].append(sample)
     dealt = [_cut(share, budget) for share in shares]
     most = max(map(len, dealt))
-    return [batches + [[filler()] for _ in range(most - len(batches))] for batches in dealt]
+    return [batches + [[FILLER] for _ in range(most - len(batches))] for batches in dealt]
+
+
+def row_length(micro: Sequence[Sample]) -> int:
+    """A micro-batch's tokens, with each shared prefix counted once."""
+    return sum(_new_tokens(sample, before) for before, sample in itertools.pairwise([None, *micro]) if sample)
 
 
 def _new_tokens(sample: Sample, before: Sample | None) -> int:
@@ -60,18 +68,20 @@ def _new_tokens(sample: Sample, before: Sample | None) -> int:
 def _cut(ordered: Sequence[Sample], budget: int) -> list[list[Sample]]:
     """A group is split, and its prompt computed again, only if it does not fit a micro-batch of its own."""
     batches: list[list[Sample]] = []
-    room = 0
+    room = keys = 0
     for _, members in itertools.groupby(ordered, key=lambda sample: sample.ids[: sample.prompt_tokens]):
         group = list(members)
         before = batches[-1][-1] if batches else None
         costs = [_new_tokens(b, a) for a, b in itertools.pairwise([before, *group]) if b]
-        if sum(costs) > room:
+        if sum(costs) > room or sum(len(sample.ids) for sample in group) > keys:
             room = 0
         for sample, cost in zip(group, costs, strict=True):
-            if cost > room:
+            if cost > room or len(sample.ids) > keys:
                 batches.append([])
+                keys = KEYS_PER_TOKEN * max(budget, len(sample.ids))
                 # A very long prompt is charged half the budget, so that samples can still share it.
                 room, cost = budget, len(sample.ids) - max(0, sample.prompt_tokens - budget // 2)
             batches[-1].append(sample)
             room -= cost
+            keys -= len(sample.ids)
     return batches

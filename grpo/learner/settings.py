@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from grpo.errors import UserError
 from grpo.setting import setting
+
+MICRO_BATCH_TOKENS = {"cpu": 640, "cuda": 8192}  # larger micro-batches are hardly faster
+_SWITCH: dict[str, bool | str] = {
+    "auto": "auto",
+    **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "n", "off", "0"), False),
+}
 
 
 @dataclass
@@ -33,11 +41,25 @@ class TrainModelSettings:
         "The learner's arithmetic; auto is bfloat16 on a GPU, else float32. Trained weights are always float32.",
         choices=("auto", "float32", "bfloat16"),
     )
-    gradient_checkpointing: bool = setting(False, "Recompute all activations to save memory.", may_change=True)
+    gradient_checkpointing: Any = setting(
+        "auto",
+        "Recompute activations to save memory: true, false, or auto, which does so only if the GPU needs it.",
+        may_change=True,
+    )
     micro_batch_tokens: int | None = setting(
-        None, "Tokens per forward pass; null is 640 on a CPU and 8192 on a GPU.", at_least=1, may_change=True
+        None,
+        "Tokens per forward pass; null is 640 on a CPU, and on a GPU as many as fit, up to 8192.",
+        at_least=1,
+        may_change=True,
     )
     share_prompts: bool = setting(True, "Compute a prompt once for its group, if the model allows.", may_change=True)
+
+    def check(self) -> None:
+        """Also leaves `gradient_checkpointing` as a bool or "auto", from any spelling that Hydra takes for a bool."""
+        typed = str(self.gradient_checkpointing).lower()
+        if typed not in _SWITCH:
+            raise UserError(f"train_model.gradient_checkpointing={typed} must be true, false or auto.")
+        self.gradient_checkpointing = _SWITCH[typed]
 
 
 @dataclass

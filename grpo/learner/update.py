@@ -1,5 +1,7 @@
 """One step's arithmetic: groups to gradients to updates. Every rank runs this on the same groups."""
 
+import gc
+import logging
 import math
 import statistics
 from collections import defaultdict
@@ -10,34 +12,17 @@ import torch
 from torch import Tensor
 
 from grpo.learner.loss import Loss, Tokens
+from grpo.learner.minibatches import Minibatches
 from grpo.learner.network import Network
 from grpo.learner.ranks import Ranks
-from grpo.learner.samples import Sample, deal
+from grpo.learner.samples import FILLER, Sample, deal, row_length
 from grpo.models.host import release_memory
-from grpo.trajectory import Group, Metrics
+from grpo.trajectory import Metrics
+
+log = logging.getLogger(__name__)
 
 MicroBatch = list[Sample]
-
-
-def minibatches(groups: Sequence[Group], loss: Loss, count: int, max_tokens: int) -> tuple[list[list[Sample]], Metrics]:
-    """The samples that have a gradient, with their advantages and weights."""
-    advantages = loss.advantages(groups, max_tokens)
-    batches = []
-    for first in range(min(count, len(groups))):
-        samples = []
-        for group, values in zip(groups[first::count], advantages[first::count], strict=True):
-            for trajectory, advantage in zip(group.trajectories, values, strict=True):
-                if advantage is not None and not (loss.settings.mask_truncated and trajectory.truncated):
-                    samples.append(Sample.of(group.prompt, trajectory))
-                    samples[-1].advantage = advantage
-        weights = loss.token_weights([len(sample.sampled) for sample in samples], max_tokens)
-        for sample, weight in zip(samples, weights, strict=True):
-            sample.weight = weight
-        batches.append([sample for sample in samples if sample.advantage or loss.needs_zero_advantages])
-    return batches, {
-        "zero_advantage_share": statistics.fmean(not any(values) for values in advantages),
-        "tokens/trained": sum(len(sample.sampled) for batch in batches for sample in batch),
-    }
+ENTROPY_TOKENS = 16384  # about how many tokens that are not trained on get a forward pass, for the logged entropy
 
 
 @dataclass
@@ -48,30 +33,45 @@ class Update:
     reference: Callable[[MicroBatch], Tensor]
     loss: Loss
     ranks: Ranks
-    budget: int
+    budget: int  # of tokens in a micro-batch; lowered when memory runs out
     version: int
-    _old: dict[Sample, Tensor] = field(default_factory=dict)  # by each micro-batch's first sample
+    _old: dict[Sample, Tensor] = field(default_factory=dict)
     _reference: dict[Sample, Tensor] = field(default_factory=dict)
-    _sums: dict[str, list[tuple[Tensor, int]]] = field(default_factory=lambda: defaultdict(list))
+    _sums: list[tuple[str, Tensor, int]] = field(default_factory=list)  # a metric's name, a sum and its count
 
-    def run(self, batches: list[list[Sample]], passes: int, apply: Callable[[], float]) -> Metrics:
+    def run(self, batches: Minibatches, passes: int, apply: Callable[[], float]) -> Metrics:
         """`apply` takes the accumulated gradient, and returns its norm."""
-        mine = [deal(batch, self.ranks.count, self.budget)[self.ranks.rank] for batch in batches]
         with torch.no_grad():
-            for index, micro_batches in enumerate(mine):
-                for micro in micro_batches:
-                    if index > 0:  # the first minibatch is the old policy's own, and needs no pass for it
-                        self._remember_old(micro, self.network(micro)[0])
-                    if self.loss.settings.kl_to_ref_coeff:
-                        self._reference[micro[0]] = self.reference(micro)
+            self._add_entropy(batches.untrained, passes)
+            for index, batch in enumerate(batches.trained):
+                if index > 0:  # the first minibatch is the old policy's own, and needs no pass for it
+                    self._each(batch, lambda micro: self._remember_old(micro, self.network(micro)[0]))
+                if self.loss.settings.kl_to_ref_coeff:
+                    self._each(batch, lambda micro: self._reference.update(_by_sample(micro, self.reference(micro))))
         norms = []
-        for micro_batches in mine * passes:
-            for micro in micro_batches:
-                self._backward(micro)
-                release_memory()  # the next one's tensors have other sizes, and would not fit the holes
+        for batch in batches.trained * passes:
+            self._each(batch, self._backward)
             self.ranks.put_away(self.network)
             norms.append(apply())
         return self._metrics(norms)
+
+    def _each(self, samples: list[Sample], work: Callable[[MicroBatch], None]) -> None:
+        """Does `work` on each of this rank's micro-batches. A lone rank that runs out of memory starts them again."""
+        old, sums = dict(self._old), len(self._sums)
+        for micro in deal(samples, self.ranks.count, self.budget)[self.ranks.rank]:
+            try:
+                work(micro)
+                continue
+            except torch.OutOfMemoryError:
+                if self.ranks.count > 1 or len(micro) == 1:  # other ranks are already waiting in a collective
+                    raise
+            # Only outside the handler are the failed pass's tensors free. Part of its gradient may have been added.
+            self._old, self._sums = old, self._sums[:sums]
+            self.network.zero_grad()
+            gc.collect()
+            self.budget = min(self.budget, row_length(micro)) // 2
+            log.warning("The learner ran out of GPU memory, and goes on with micro-batches of %d tokens.", self.budget)
+            return self._each(samples, work)
 
     def _backward(self, micro: MicroBatch) -> None:
         logprobs, entropy = self.network(micro, entropy_gradient=bool(self.loss.settings.entropy_coeff))
@@ -80,36 +80,58 @@ class Update:
         tokens = Tokens(
             logprobs=logprobs,
             entropy=entropy,
-            old=self._old[micro[0]],
+            old=torch.cat([self._old[sample] for sample in micro]),
             engine=self._tensor([value for sample in micro for value in sample.engine_logprobs]),
-            reference=self._reference.get(micro[0]),
+            reference=torch.cat([self._reference[sample] for sample in micro]) if self._reference else None,
             advantage=self._tensor([sample.advantage for sample in micro for _ in sample.sampled]),
             lengths=[len(sample.sampled) for sample in micro],
         )
         per_token, logged = self.loss(tokens)
         total = (per_token * self._tensor([sample.weight for sample in micro for _ in sample.sampled])).sum()
         (total * self.ranks.count).backward()  # FSDP averages over ranks
-        if micro[0].weight:  # not a filler
+        if micro[0] is not FILLER:
             for name, values in {"loss": total, "entropy": entropy, **logged}.items():
                 self._add(name, values)
+        release_memory()  # the next micro-batch's tensors have other sizes, and would not fit the holes
 
     def _remember_old(self, micro: MicroBatch, logprobs: Tensor) -> None:
-        self._old[micro[0]] = logprobs
+        self._old |= _by_sample(micro, logprobs)
         engine = self._tensor([value for sample in micro for value in sample.engine_logprobs])
         current = self._tensor([version for sample in micro for version in sample.versions]) == self.version
         self._add("sync/logprob_gap", (logprobs - engine).abs()[current])
+
+    def _add_entropy(self, untrained: list[Sample], passes: int) -> None:
+        """Without the samples that have no gradient, the entropy would leave out just those that have collapsed.
+
+        If they are many, evenly spaced ones stand for all. Minus the engine's log-prob is an estimate of the entropy
+        that every token has, and it corrects for how far the chosen samples differ from the rest.
+        """
+        if not (count := sum(len(sample.sampled) for sample in untrained)):
+            return
+        chosen = untrained[:: math.ceil(count / ENTROPY_TOKENS)]
+        scale = count / sum(len(sample.sampled) for sample in chosen)
+
+        def measure(micro: MicroBatch) -> None:
+            entropy = self.network(micro)[1]
+            if micro[0] is not FILLER:
+                self._sums.append(("entropy", entropy.sum() * scale * passes, 0))
+
+        self._each(chosen, measure)
+        if self.ranks.rank == 0:
+            of_chosen, of_all = (sum(sum(s.engine_logprobs) for s in samples) for samples in (chosen, untrained))
+            self._sums.append(("entropy", torch.tensor((of_chosen * scale - of_all) * passes), count * passes))
 
     def _tensor(self, values: Sequence[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.network.device)
 
     def _add(self, name: str, values: Tensor) -> None:
         if values.numel():
-            self._sums[name].append((values.detach().sum(), values.numel()))
+            self._sums.append((name, values.detach().sum(), values.numel()))
 
     def _metrics(self, norms: list[float]) -> Metrics:
         sums: dict[str, float] = defaultdict(float)
         counts: dict[str, int] = defaultdict(int)
-        mine = [(name, total.item(), count) for name, parts in self._sums.items() for total, count in parts]
+        mine = [(name, total.item(), count) for name, total, count in self._sums]
         for parts in self.ranks.from_all(mine):
             for name, total, count in parts:
                 sums[name] += total
@@ -125,3 +147,7 @@ class Update:
             "grad_norm": statistics.fmean(norms),
             "skipped_updates": skipped,
         }
+
+
+def _by_sample(micro: MicroBatch, values: Tensor) -> dict[Sample, Tensor]:
+    return dict(zip(micro, values.split([len(sample.sampled) for sample in micro]), strict=True))

@@ -13,19 +13,19 @@ from grpo.learner import export
 from grpo.learner.building import ADAPTER, add_adapter, load_base, lora_layers
 from grpo.learner.loss import Loss
 from grpo.learner.memory import save_memory
+from grpo.learner.minibatches import minibatches
 from grpo.learner.network import Network
 from grpo.learner.optimizer import Optimizer, learning_rate
 from grpo.learner.perturbing import perturb
 from grpo.learner.ranks import Ranks, local
 from grpo.learner.samples import deal, flatten
-from grpo.learner.settings import OptimizerSettings, TrainModelSettings, TrainSettings
-from grpo.learner.update import MicroBatch, Update, minibatches
+from grpo.learner.settings import MICRO_BATCH_TOKENS, OptimizerSettings, TrainModelSettings, TrainSettings
+from grpo.learner.update import MicroBatch, Update
 from grpo.models.host import release_memory
 from grpo.models.linear import speed_up
 from grpo.models.settings import LoraSettings, ModelSettings
 from grpo.trajectory import Group, Metrics
 
-MICRO_BATCH_TOKENS = {"cpu": 640, "cuda": 8192}
 CPU = torch.device("cpu")
 
 
@@ -44,7 +44,8 @@ class LearnerSpec:
     train_model: TrainModelSettings
     optimizer: OptimizerSettings
     loss: Loss
-    offload: bool = False  # leave the GPU to the engines between steps
+    offload: bool = False  # keep the optimizer's state on the host between steps, to leave an engine more room
+    shares_device: bool = False  # with a server, which can take only the memory that this process has handed back
 
 
 class Worker:
@@ -52,21 +53,19 @@ class Worker:
         self.spec, self.ranks = spec, ranks
         if ranks.device.type == "cuda":
             torch.cuda.set_device(ranks.device.index or 0)  # each thread has its own
-        # Sharding moves a model to its GPUs layer by layer.
-        self._load_device = ranks.device if ranks.count == 1 else CPU
         dtype = spec.dtype if spec.lora.rank else torch.float32
-        self.model = load_base(spec.model, dtype, self._load_device, spec.lora.quantize_base)
+        self.model = load_base(spec.model, dtype, ranks.load_device, spec.lora.quantize_base)
         self.adapter = add_adapter(self.model, spec.lora, spec.seed) if spec.lora.rank else None
         if self.adapter is None:
             self.model.requires_grad_(True)
-        if spec.train_model.gradient_checkpointing:
+        if spec.train_model.gradient_checkpointing is True and self.model.supports_gradient_checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.network = self._network(self.model)
         if self.adapter is not None and ranks.count == 1:
             save_memory(self.network)
         self._frozen = None
         if self.adapter is None and spec.loss.settings.kl_to_ref_coeff:
-            self._frozen = self._network(load_base(spec.model, dtype, self._load_device))
+            self._frozen = self._network(load_base(spec.model, dtype, ranks.load_device))
         trainable = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
         self.optimizer = Optimizer(trainable, spec.optimizer)
         budget = spec.train_model.micro_batch_tokens or MICRO_BATCH_TOKENS[ranks.device.type]
@@ -79,7 +78,7 @@ class Worker:
     def _network(self, model: torch.nn.Module) -> Network:
         speed_up(model)
         network = Network(model, self.spec.dtype, self.ranks.device, self.spec.temperature)
-        self.ranks.shard(network)
+        self.ranks.shard(network, self.spec.dtype)
         if self.spec.train_model.share_prompts:
             network.try_packing()
             self.ranks.put_away(network)
@@ -88,21 +87,25 @@ class Worker:
     def _rest(self) -> None:
         if self.spec.offload:
             self.optimizer.move_to(CPU)
+        if self.spec.shares_device:
             torch.cuda.empty_cache()
 
     def step(self, groups: Sequence[Group], version: int) -> Metrics:
         spec = self.spec
         lr = learning_rate(spec.optimizer, version, spec.train.steps)
-        batches, metrics = minibatches(groups, spec.loss, spec.train.minibatches, spec.max_tokens)
+        batches = minibatches(groups, spec.loss, spec.train.minibatches, spec.max_tokens)
         self.optimizer.move_to(self.ranks.device)
         update = Update(self.network, self._reference, spec.loss, self.ranks, self._budget, version)
-        metrics |= update.run(batches, spec.train.passes_per_batch, lambda: self.optimizer.update(lr))
+        metrics = batches.metrics | update.run(batches, spec.train.passes_per_batch, lambda: self.optimizer.update(lr))
+        self._budget = update.budget
         self._rest()
         return metrics | {"lr": lr}
 
     def _reference(self, micro: MicroBatch) -> Tensor:
         if self._frozen is not None:
-            return self._frozen(micro)[0]
+            logprobs = self._frozen(micro)[0]
+            self.ranks.put_away(self._frozen)
+            return logprobs
         # peft's disable_adapter also toggles requires_grad, which FSDP tracks.
         layers = lora_layers(self.model).values()
         for layer in layers:

@@ -20,9 +20,19 @@ def fetch(name: str, revision: str | None = None, *, key: str = "model.name", ma
     return folder.resolve()
 
 
-def _download(name: str, revision: str | None, key: str) -> Path:
+def fetch_config(name: str, revision: str | None = None) -> Path:
+    """A folder that holds the model's config.json. No weights are downloaded, and none need be there."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name, revision, "model.name", ["config.json"])
+    if not (folder / "config.json").is_file():
+        raise UserError(f"model.name={name}: {folder} needs config.json and weights in .safetensors files.")
+    return folder.resolve()
+
+
+def _download(name: str, revision: str | None, key: str, patterns: list[str] = PATTERNS) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=PATTERNS, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         problem = f"is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
     except errors.RevisionNotFoundError:

@@ -1,21 +1,24 @@
 """The model and everything around it. Only the engine's thread calls this."""
 
+import logging
+
 import torch
 
 from grpo.engines.embedded.adapters import Mixer
 from grpo.engines.embedded.fitting import choose_decoder
 from grpo.engines.embedded.layers import Prepacked
+from grpo.engines.embedded.limits import CACHE_SHARE, CPU_CACHE_BYTES, MAX_ROWS
+from grpo.engines.embedded.plain import PlainDecoder
 from grpo.engines.embedded.scheduler import Scheduler
 from grpo.engines.embedded.shared import SharedDecoder
 from grpo.engines.embedded.weights import Weights
 from grpo.engines.protocol import EngineSpec
-from grpo.engines.settings import InferenceSettings
+from grpo.engines.settings import UNPLANNED_UTILIZATION, InferenceSettings
 from grpo.errors import EngineError
 from grpo.models.halving import halve_embedding
 from grpo.models.loading import load_model
 
-MAX_ROWS = {"cpu": 128, "cuda": 512}  # beyond these, a pass takes as long per row as it would with fewer
-CPU_CACHE_BYTES = 2 * 2**30
+log = logging.getLogger(__name__)
 
 
 class Core:
@@ -25,20 +28,29 @@ class Core:
             torch.cuda.set_device(device)
         self._model = model = load_model(spec.model, getattr(torch, spec.dtype), device)
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
-        self._cache_tokens = self._count_cache_tokens(settings.gpu_memory_utilization)
-        self._kind = choose_decoder(model)
+        make_decoder = choose_decoder(model)
         # On the plain path, a model may read a layer's `weight` instead of calling the layer.
-        prepack = self._kind is SharedDecoder
+        prepack = make_decoder is not PlainDecoder
         self.weights = Weights(model, self._mixer, int8=settings.quantization == "int8", prepack=prepack)
         if spec.lora_rank and isinstance(model.get_output_embeddings(), Prepacked):  # no update changes the base
             halve_embedding(model)
-        decoder = self._kind(model, self._mixer, self._cache_tokens)
+        self._cache_tokens = self._count_cache_tokens(settings.gpu_memory_utilization or UNPLANNED_UTILIZATION, spec)
+        decoder = make_decoder(model, self._mixer, self._cache_tokens)
+        # On a shared device, whole weights arrive after every sleep, so those from before need not be kept.
+        self._keeps_weights = spec.lora_rank > 0 or not spec.shares_device
         self.scheduler = Scheduler(decoder, MAX_ROWS[device.type], mix_waves=spec.max_staleness > 0)
         self.paused = self.asleep = False
 
     @property
     def has_work(self) -> bool:
         return self.scheduler.busy and not (self.paused or self.asleep)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        decoder = self.scheduler.decoder
+        if not isinstance(decoder, SharedDecoder):
+            return {"engine_decoder": "plain", "engine_cuda_graphs": "false"}
+        return {"engine_decoder": "shared", "engine_cuda_graphs": str(decoder.uses_graphs).lower()}
 
     def awake_weights(self) -> Weights:
         if self.asleep:
@@ -48,7 +60,7 @@ class Core:
     def sleep(self) -> None:
         self.scheduler.flush()
         if self._device.type == "cuda" and not self.asleep:
-            self.weights.offload()  # the learner is in this process, and takes the memory from torch's pool
+            self.weights.offload(self._keeps_weights)  # the learner then takes the memory from torch's pool
         self.asleep = True
 
     def wake(self) -> None:
@@ -56,13 +68,20 @@ class Core:
             self.weights.restore()
         self.asleep = False
 
-    def _count_cache_tokens(self, utilization: float) -> int:
+    def _count_cache_tokens(self, utilization: float, spec: EngineSpec) -> int:
         """From sizes alone, never from free memory, which would make batches differ between runs."""
         room, config = CPU_CACHE_BYTES, self._model.config.get_text_config()
         if self._device.type == "cuda":
             total = torch.cuda.get_device_properties(self._device).total_memory
-            room = int(0.8 * (utilization * total - self._model.get_memory_footprint()))  # the rest is for activations
+            room = max(0, int(CACHE_SHARE * (utilization * total - self._model.get_memory_footprint())))
         heads = getattr(config, "num_attention_heads", 1)
         size = getattr(config, "head_dim", None) or config.hidden_size // heads
         width = (getattr(config, "num_key_value_heads", None) or heads) * size
-        return room // (2 * config.num_hidden_layers * width * self._model.dtype.itemsize)
+        tokens = room // (2 * config.num_hidden_layers * width * getattr(torch, spec.dtype).itemsize)
+        if self._device.type == "cuda" and tokens < 2 * spec.context_tokens:
+            log.warning(
+                "At inference_model.gpu_memory_utilization=%g the engine's cache holds %d tokens, and a sample can "
+                "have %d, so it may decode one sample at a time. Raise that key or leave it unset; see `grpo plan`.",
+                *(utilization, tokens, spec.context_tokens),
+            )
+        return tokens

@@ -50,6 +50,11 @@ class EmbeddedEngine:
         if worker:
             await worker.close()
 
+    @property
+    def paths(self) -> dict[str, str]:
+        """How it decodes, for the records. Empty while it is not running."""
+        return self._running().core.paths if hasattr(self._worker, "core") else {}
+
     async def ping(self) -> None:
         self._running()
 

@@ -2,12 +2,15 @@
 
 import logging
 import random
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from grpo.engines.embedded import attention
 from grpo.engines.embedded.adapters import Mixer
+from grpo.engines.embedded.graph import warn_of_no_graphs
 from grpo.engines.embedded.plain import PlainDecoder
 from grpo.engines.embedded.row import Decoder, Row
 from grpo.engines.embedded.shared import SharedDecoder
@@ -21,8 +24,8 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the mean difference
 STEPS = 3  # the second and third run as a CUDA graph
 
 
-def choose_decoder(model: Any) -> type[SharedDecoder] | type[PlainDecoder]:
-    """Leaves the model with the attention that the decoder needs."""
+def choose_decoder(model: Any) -> Callable[[Any, Mixer, int], Decoder]:
+    """What builds the fastest decoder that is right. Leaves the model with the attention that this decoder needs."""
     config = model.config.get_text_config()
     own_attention = model.config._attn_implementation
     rng = random.Random(0)
@@ -31,13 +34,14 @@ def choose_decoder(model: Any) -> type[SharedDecoder] | type[PlainDecoder]:
     expected = model(tokens.to(model.device), use_cache=False).logits[:, -STEPS:].float()
     try:
         model.set_attn_implementation(attention.NAME)
-        decoder = SharedDecoder(model, Mixer(), 0)
-        _compare(decoder, tokens, expected, TOLERANCE[model.dtype])
+        decoder = _tried_shared_decoder(model, tokens, expected)
         if obstacle := long_range_obstacle(config, decoder.windows):
             raise attention.Unfit(obstacle)
-        return SharedDecoder
+        return partial(SharedDecoder, graphs=decoder.uses_graphs)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # whatever an unknown architecture raises, it does not fit
-        log.info("The engine runs this model by its slower, plain path: %s.", str(error).splitlines()[0])
+        log.warning("The engine runs this model by its slower, plain path: %s.", str(error).splitlines()[0])
     model.set_attn_implementation(own_attention)
     try:
         _compare(PlainDecoder(model, Mixer(), 0), tokens, expected, TOLERANCE[model.dtype])
@@ -46,6 +50,20 @@ def choose_decoder(model: Any) -> type[SharedDecoder] | type[PlainDecoder]:
             f"model.name: the embedded engine cannot run this model ({error}). Set inference_model.backend=vllm."
         ) from None
     return PlainDecoder
+
+
+def _tried_shared_decoder(model: Any, tokens: torch.Tensor, expected: torch.Tensor) -> SharedDecoder:
+    """If only its graphs go wrong, the same decoder runs without them."""
+    decoder = SharedDecoder(model, Mixer(), 0)
+    try:
+        _compare(decoder, tokens, expected, TOLERANCE[model.dtype])
+    except (attention.Unfit, RuntimeError) as error:
+        if not decoder.uses_graphs:
+            raise
+        decoder = SharedDecoder(model, Mixer(), 0, graphs=False)
+        _compare(decoder, tokens, expected, TOLERANCE[model.dtype])
+        warn_of_no_graphs(str(error).partition("\n")[0])
+    return decoder
 
 
 def _compare(decoder: Decoder, tokens: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:

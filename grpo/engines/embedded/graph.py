@@ -1,9 +1,12 @@
 """CUDA graphs. Launching a decoding pass kernel by kernel takes several times as long as running it."""
 
+import logging
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 
 class Replayer:
@@ -12,6 +15,7 @@ class Replayer:
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
+        self.failed = False  # once a capture has failed, every call runs the function as it is
         self.forget()
 
     def forget(self) -> None:
@@ -21,11 +25,17 @@ class Replayer:
 
     def run(self, function: Callable[[Tensor], Tensor], inputs: Tensor, key: Hashable) -> Tensor:
         """The result lasts until the next call."""
-        if key != self._key:
+        if key != self._key or self.failed:
             self._key, self._ends = key, None
             return function(inputs.cuda())
         if self._ends is None:
-            self._ends = self._capture(function, inputs.cuda())
+            try:
+                self._ends = self._capture(function, inputs.cuda())
+            except RuntimeError as error:
+                self.failed, self._graph = True, None
+                warn_of_no_graphs(str(error).partition("\n")[0])
+        if self._ends is None:
+            return function(inputs.cuda())
         assert self._graph is not None
         self._ends[0].copy_(inputs)
         self._graph.replay()
@@ -33,6 +43,7 @@ class Replayer:
 
     def _capture(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[Tensor, Tensor]:
         graph = torch.cuda.CUDAGraph()
+        torch.cuda.empty_cache()  # a graph has a pool of its own, and torch cannot free cached blocks while it captures
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             # The last graph is never replayed again, so this one takes over its memory.
@@ -43,3 +54,7 @@ class Replayer:
                 graph.capture_end()
         self._graph = graph
         return inputs, outputs
+
+
+def warn_of_no_graphs(cause: str) -> None:
+    log.warning("The engine decodes without CUDA graphs, which is slower, because a graph failed: %s", cause)

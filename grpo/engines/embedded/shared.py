@@ -25,11 +25,16 @@ class _Prompt:
 
 
 class SharedDecoder:
-    def __init__(self, model: Any, mixer: Mixer, cache_tokens: int) -> None:
+    def __init__(self, model: Any, mixer: Mixer, cache_tokens: int, graphs: bool = True) -> None:
         self._model, self._mixer, self._cache_tokens, self._device = model, mixer, cache_tokens, model.device
-        self._replayer = Replayer() if self._device.type == "cuda" and model._can_compile_fullgraph else None
+        graphs = graphs and self._device.type == "cuda" and model._can_compile_fullgraph
+        self._replayer = Replayer() if graphs else None
         self.windows: dict[int, int | None] = {}
         self.clear()
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self._replayer is not None and not self._replayer.failed
 
     def clear(self) -> None:
         self.rows: list[Row] = []  # in the order of their slots, as are the groups

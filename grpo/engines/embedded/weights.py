@@ -68,19 +68,22 @@ class Weights:
 
         return [name for name, tensor in bucket if {held(tied, tensor) for tied in self._names(name)} != {True}]
 
-    def offload(self) -> None:
-        """Moves the weights to the host, and leaves their tensors empty."""
+    def offload(self, keep: bool = True) -> None:
+        """Leaves the weights' tensors empty. Their values wait on the host, or without `keep` come back as zeros."""
         for tensor in set(self._tensors.values()):
-            if tensor not in self._host:
+            if not keep:
+                self._host[tensor] = torch.empty_like(tensor, device="meta")
+            elif tensor not in self._host:
                 self._host[tensor] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-            if self._changed:
+            if keep and self._changed:
                 self._host[tensor].copy_(tensor)
             tensor.set_()  # type: ignore[call-overload]
         self._changed = False
 
     def restore(self) -> None:
         for tensor, host in self._host.items():
-            tensor.set_(host.to(tensor.device, non_blocking=True, copy=True))  # type: ignore[call-overload]
+            value = torch.zeros_like(host, device=tensor.device)
+            tensor.set_(value if host.is_meta else value.copy_(host, non_blocking=True))  # type: ignore[call-overload]
 
     def _read_names(self) -> None:
         by_tensor: dict[int, list[str]] = {}
