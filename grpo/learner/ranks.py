@@ -39,14 +39,14 @@ class Ranks:
             return self.device
         return torch.device("meta" if self.rank else "cpu")
 
-    def shard(self, network: torch.nn.Module, dtype: torch.dtype = torch.float32) -> None:
-        """FSDP2, with a unit for each decoder layer. Weights are gathered in `dtype`, and gradients summed in float32."""
+    def shard(self, network: Any) -> None:
+        """FSDP2, a unit per decoder layer. It gathers weights in the network's dtype, and sums in float32."""
         if self.count == 1:
             return
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.count,))
-        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(network.dtype, torch.float32, cast_forward_inputs=False)
         kinds = {kind for module in network.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
         layers = [module for module in network.modules() if type(module).__name__ in kinds]
         delivered: set[Tensor] = set()
@@ -59,10 +59,14 @@ class Ranks:
 
     def _deliver(self, tensor: Tensor) -> None:
         """Puts the first rank's values on this rank's device. The tensor stays the same object, so ties hold."""
+        if self.rank == 0 and tensor.device == self.device:
+            dist.broadcast(tensor.detach().contiguous(), src=0)
+            return
         value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         if self.rank == 0:
             value.copy_(tensor.detach())
         dist.broadcast(value, src=0)
+        value = value.detach()  # a new object, since the backend may still hold the one that it filled
         if isinstance(tensor, torch.nn.Parameter):
             value = torch.nn.Parameter(value, tensor.requires_grad)
         torch.utils.swap_tensors(tensor, value)

@@ -78,7 +78,7 @@ class Worker:
     def _network(self, model: torch.nn.Module) -> Network:
         speed_up(model)
         network = Network(model, self.spec.dtype, self.ranks.device, self.spec.temperature)
-        self.ranks.shard(network, self.spec.dtype)
+        self.ranks.shard(network)
         if self.spec.train_model.share_prompts:
             network.try_packing()
             self.ranks.put_away(network)
