@@ -58,5 +58,6 @@ $(BIN)/uv:
 
 $(READY): pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing into .venv. The first time takes a few minutes."
-	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -c constraints.txt -e ".[dev]"
+	build=$$($(BIN)/python -m grpo.driver) && \
+		$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode $$build -c constraints.txt -e ".[dev]"
 	@touch $@

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ import filelock
 import torch
 
 from grpo.cluster.allocation import allocate
+from grpo.cluster.hardware import usable_gpus
+from grpo.cluster.memory.checks import Fit, fit_here
 from grpo.cluster.protocol import Placement
 from grpo.config.keys import target
+from grpo.config.precision import Precision, choose_precision
 from grpo.config.resume import check_same_experiment, check_same_inputs, stored_form
 from grpo.config.schema import Config
-from grpo.engines.protocol import Backend, EngineSpec
+from grpo.engines.protocol import Backend, Engine, EngineSpec
 from grpo.engines.replicas import Replicas
 from grpo.errors import Stopped, UserError
 from grpo.learner.checkpoints import Checkpoint, newest_checkpoint
@@ -45,20 +48,26 @@ log = logging.getLogger(__name__)
 
 def run(config: Config, folder: Path) -> None:
     """Called on every rank. Resumes if `folder` has a checkpoint."""
+    usable_gpus(config.cluster)
     placement = allocate(config.cluster, config.train_model, config.inference_model, config.mode)
     with join_ranks(torch.device(placement.learner_device)) as ranks:
-        if ranks.rank:
-            follow(ranks)
-            return
-        with _locked(folder):
-            checkpoint = newest_checkpoint(folder / "checkpoints")
-            if checkpoint:
-                check_same_experiment(config, checkpoint.state["config"], checkpoint.step)
-            elif (folder / "final").exists():
-                raise UserError(
-                    f"{folder} holds a finished run, but no checkpoint to go on from. Choose another hydra.run.dir."
-                )
-            asyncio.run(Run(config, folder.absolute(), placement, ranks, checkpoint).lead())
+        run_on(ranks, placement, config, folder)
+
+
+def run_on(ranks: Ranks, placement: Placement, config: Config, folder: Path) -> None:
+    """`run`, on ranks that have met."""
+    if ranks.rank:
+        follow(ranks)
+        return
+    with _locked(folder):
+        checkpoint = newest_checkpoint(folder / "checkpoints")
+        if checkpoint:
+            check_same_experiment(config, checkpoint.state["config"], checkpoint.step)
+        elif (folder / "final").exists():
+            raise UserError(
+                f"{folder} holds a finished run, but no checkpoint to go on from. Choose another hydra.run.dir."
+            )
+        asyncio.run(Run(config, folder.absolute(), placement, ranks, checkpoint).lead())
 
 
 @contextmanager
@@ -72,17 +81,30 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _recording_paths(tracker: Tracker, learner: Learner, engine: Engine) -> Iterator[None]:
+    """Also at the end, since a part may have fallen back to a slower path on the way."""
+
+    def record() -> None:
+        paths = learner.paths | getattr(engine, "paths", {})
+        tracker.tag({f"path/{name}": value for name, value in paths.items()})
+
+    record()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            record()
+
+
 def learner_spec(config: Config, model: Path, device: torch.device, offload: bool = False) -> LearnerSpec:
-    inference, dtype = config.inference_model, _learner_dtype(config, device)
-    loss, all_turns = config.loss, inference.max_tokens * config.task.max_turns
-    if loss.correction == "auto":
-        stale, less_precise = config.mode.max_staleness > 0, _engine_dtype(config, device) != "float32"
-        differs = stale or less_precise or dtype != "float32" or inference.quantization
-        loss = dataclasses.replace(loss, correction="token" if differs else "none")
+    inference, precision = config.inference_model, _precision(config, device)
+    loss = dataclasses.replace(config.loss, correction=precision.correction)
+    all_turns = inference.max_tokens * config.task.max_turns
     return LearnerSpec(
         model=model,
         origin=config.model,
-        dtype=getattr(torch, dtype),
+        dtype=getattr(torch, precision.learner),
         temperature=inference.temperature,
         max_tokens=min(all_turns, config.task.max_episode_tokens or all_turns),
         seed=config.seed,
@@ -95,16 +117,8 @@ def learner_spec(config: Config, model: Path, device: torch.device, offload: boo
     )
 
 
-def _learner_dtype(config: Config, device: torch.device) -> str:
-    if config.train_model.torch_dtype != "auto":
-        return config.train_model.torch_dtype
-    return (
-        "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    )
-
-
-def _engine_dtype(config: Config, device: torch.device) -> Any:
-    return _learner_dtype(config, device) if config.inference_model.dtype == "auto" else config.inference_model.dtype
+def _precision(config: Config, device: torch.device) -> Precision:
+    return choose_precision(config, device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 @dataclasses.dataclass
@@ -157,12 +171,14 @@ class Run:
         scorer = await enter(Scorer(config.task, config.train.steps))
         await scorer.try_out(task.train[0])
 
-        backend = target(inference.backend._target_, "inference_model.backend")(inference)
         with stop.blocking():
+            fit = fit_here(config, model, task.context_tokens, self.placement.shared)
+            backend = target(inference.backend._target_, "inference_model.backend")(fit.config.inference_model)
             backend.prepare(self.ranks.device.type == "cuda")
-        learner = await self._learner(model)
-        replicas, sync = await self._engines(backend, learner, model, task)
-        tracker.tag({"engine": inference.backend.name, "engine_version": replicas.engines[0].release})
+        learner = await self._learner(model, fit)
+        replicas, sync = await self._engines(backend, learner, model, task, fit)
+        tracker.tag({"engine": inference.backend.name, "engine_version": replicas.engines[0].release} | fit.tags)
+        self.parts.enter_context(_recording_paths(tracker, learner, replicas.engines[0]))
 
         sampler = Sampler(task, replicas, scorer, in_waves=inference.backend.embedded and not config.mode.max_staleness)
         plan = Plan(config.seed, len(task.train), config.train.prompts_per_step, config.task.shuffle)
@@ -180,8 +196,10 @@ class Run:
             unlogged=saved["unlogged"] and Batch.from_json(saved["unlogged"]),
         )
 
-    async def _learner(self, model: Path) -> Learner:
-        spec = learner_spec(self.config, model, self.ranks.device, offload=self.placement.shared)
+    async def _learner(self, model: Path, fit: Fit) -> Learner:
+        spec = learner_spec(fit.config, model, self.ranks.device, offload=fit.offloads_optimizer)
+        with_server = fit.engine_sleeps and not fit.config.inference_model.backend.embedded
+        spec = dataclasses.replace(spec, shares_device=with_server)
         learner = await self.parts.enter_async_context(Learner(spec, self.ranks))
         if self.checkpoint:
             log.info("Resuming after step %d, from %s", self.checkpoint.step, self.checkpoint.folder)
@@ -189,21 +207,21 @@ class Run:
         return learner
 
     async def _engines(
-        self, backend: Backend, learner: Learner, model: Path, task: Task
+        self, backend: Backend, learner: Learner, model: Path, task: Task, fit: Fit
     ) -> tuple[Replicas, WeightSync]:
-        config, inference, enter = self.config, self.config.inference_model, self.parts.enter_async_context
+        config, inference, enter = fit.config, fit.config.inference_model, self.parts.enter_async_context
         if config.lora.quantize_base:  # the engines must sample from the base that is trained on
             model = self.folder / "dequantized"
             self.parts.callback(shutil.rmtree, model, ignore_errors=True)
             await learner.save_base(model)
         spec = EngineSpec(
             model=model,
-            dtype=_engine_dtype(config, self.ranks.device),
+            dtype=_precision(config, self.ranks.device).engine,
             context_tokens=max(task.context_tokens, PROBE_TOKENS),
             scheme=config.sync_scheme.name,
             lora_rank=config.lora.rank if config.sync_scheme.needs_lora else 0,
             max_staleness=config.mode.max_staleness,
-            shares_device=self.placement.shared,
+            shares_device=fit.engine_sleeps,
             folder=self.folder,
         )
         replicas = await enter(Replicas(backend.engines(spec, self.placement.slots), inference))

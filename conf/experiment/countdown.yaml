@@ -15,5 +15,4 @@ task:
 train: {steps: 280, prompts_per_step: 32, group_size: 8}
 inference_model: {max_tokens: 768}
 eval: {every: 20, max_prompts: 256, samples: 4, temperature: 0.7}
-train_model: {gradient_checkpointing: true}
 optimizer: {lr: 2e-5, warmup_steps: 10}

@@ -10,7 +10,6 @@ task:
   prompt_template: "{prompt}\nThink step by step, and end with \"The answer is\" and the number."
   max_prompt_tokens: 512
 train: {steps: 200, prompts_per_step: 32, group_size: 8}
-train_model: {gradient_checkpointing: true}
 optimizer: {lr: 2e-5, warmup_steps: 10}
 inference_model: {max_tokens: 512}
 eval: {every: 20, max_prompts: null, temperature: 0}

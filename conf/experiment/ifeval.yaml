@@ -10,5 +10,4 @@ loss: {kl_to_ref_coeff: 0.01} # the reward checks form alone, so stay near a mod
 train: {steps: 140, prompts_per_step: 32, group_size: 8}
 inference_model: {max_tokens: 1280}
 eval: {every: 20, max_prompts: null, temperature: 0}
-train_model: {gradient_checkpointing: true}
 optimizer: {lr: 2e-5, warmup_steps: 10}

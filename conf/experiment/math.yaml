@@ -9,5 +9,4 @@ defaults:
 train: {steps: 200, prompts_per_step: 32, group_size: 8}
 inference_model: {max_tokens: 1024}
 eval: {every: 20, max_prompts: 500, temperature: 0}
-train_model: {gradient_checkpointing: true}
 optimizer: {lr: 2e-5, warmup_steps: 10}

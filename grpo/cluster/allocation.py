@@ -2,9 +2,8 @@
 
 import logging
 import os
-import shutil
-import subprocess
 
+from grpo import driver
 from grpo.cluster import slurm
 from grpo.cluster.placement import Layout, Needs, Seat, place
 from grpo.cluster.protocol import Placement
@@ -37,16 +36,17 @@ def plan(
     return place(cluster.nodes, gpus, needs)
 
 
-def expected_gpus(cluster: ClusterSettings) -> int:
-    """How many GPUs each node will have, found without the seconds that importing torch takes."""
+def planned_gpus(
+    cluster: ClusterSettings, train_model: TrainModelSettings, inference: InferenceSettings, mode: ModeSettings
+) -> int:
+    """How many GPUs each node will have. Where there is none, `gpu_memory_gb` stands for as many as the run needs."""
     if cluster.name == "slurm":
         return cluster.gpus_per_node
-    if not shutil.which("nvidia-smi"):
-        return 0
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return len(_devices(os.environ["CUDA_VISIBLE_DEVICES"]))
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+    if (present := driver.count_gpus()) or not cluster.gpu_memory_gb:
+        return present
+    started_here = not (inference.backend.embedded or _urls(inference))
+    parts = train_model.num_devices, started_here * inference.num_replicas * inference.tensor_parallel_size
+    return max(cluster.gpus_per_node, sum(parts) if mode.name == "async" else max(parts))
 
 
 def allocate(
@@ -69,7 +69,7 @@ def allocate(
 
 
 def _slots(seats: tuple[Seat, ...], gpus: int) -> tuple[Slot, ...]:
-    local = _devices(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or [str(index) for index in range(gpus)]
+    local = driver.visible_devices(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or [str(index) for index in range(gpus)]
     if not any(seat.node for seat in seats):
         return tuple(Slot(tuple(local[gpu] for gpu in seat.gpus)) for seat in seats)
     nodes = slurm.nodes()
@@ -81,16 +81,10 @@ def _slots(seats: tuple[Seat, ...], gpus: int) -> tuple[Slot, ...]:
             continue
         launcher = slurm.launcher(nodes[seat.node])
         # Slurm may have given the job other GPUs on that node than on this one.
-        there = _devices(slurm.call(*launcher, "printenv", "CUDA_VISIBLE_DEVICES").strip()) if seat.gpus else []
+        there = driver.visible_devices(slurm.call(*launcher, "printenv", "CUDA_VISIBLE_DEVICES") if seat.gpus else "")
         slots.append(Slot(tuple(there[gpu] for gpu in seat.gpus), slurm.address(nodes[seat.node]), trainer, launcher))
     return tuple(slots)
 
 
 def _urls(inference: InferenceSettings) -> list[str]:
     return getattr(inference.backend, "urls", [])
-
-
-def _devices(visible: str) -> list[str]:
-    """CUDA reads its list up to the first entry that names no device."""
-    names = [name.strip() for name in visible.split(",")]
-    return names[: next((i for i, name in enumerate(names) if not name or name.startswith("-")), len(names))]

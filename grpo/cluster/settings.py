@@ -1,5 +1,6 @@
 """The `cluster` section. Most of its keys speak to Slurm only."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,10 @@ class ClusterSettings:
             raise UserError(
                 f"cluster.warning_seconds={self.warning_seconds} leaves no time to train within "
                 f"cluster.timeout_min={self.timeout_min}. Lower the first or raise the second."
+            )
+        if self.gpu_type is not None and not re.fullmatch(r"[\w.-]+", self.gpu_type):
+            raise UserError(
+                f"cluster.gpu_type={self.gpu_type} must be one name, such as h100. `sinfo -o %G` lists them."
             )
         if self.name == "local":
             for key in ("partition", "account", "qos", "constraint", "nodes", "gpu_type"):

@@ -18,13 +18,13 @@ class SlurmError(GrpoError):
     """A Slurm command failed, or gave no answer in time."""
 
 
-def call(*command: str) -> str:
+def call(*command: str, seconds: int = 60) -> str:
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=seconds)
     except FileNotFoundError:
         raise SlurmError(f"cluster=slurm needs {command[0]}. Submit from a login node, or use cluster=local.") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"`{' '.join(command)}` gave no answer within a minute.") from None
+        raise SlurmError(f"`{' '.join(command)}` gave no answer within {seconds} seconds.") from None
     if done.returncode:
         raise SlurmError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
     return done.stdout

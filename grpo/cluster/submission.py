@@ -34,18 +34,35 @@ def submit(jobs: dict[str, Job], folder: Path) -> Iterator[tuple[str, str, Path]
         arrays[repr(_request(job.config))].append(name)
     for number, names in enumerate(arrays.values()):
         files = [jobs[name].save(home / f"job-{number}-{index}.pkl") for index, name in enumerate(names)]
-        config = jobs[names[0]].config
-        executor = submitit.SlurmExecutor(folder / "slurm")
-        executor.update_parameters(
-            **_request(config) | {"setup": [*config.cluster.setup, *_exports(variables)]},
-            job_name=f"grpo-{folder.name}",
-            teardown=_teardown(home / f"job-{number}-"),
-        )
+        executor = _executor(jobs[names[0]].config, folder, variables, home / f"job-{number}-")
         for name in names:
             jobs[name].forget_failure()
         submitted = _sbatch(executor, files)
         for name, slurm_job in zip(names, submitted, strict=True):
             yield name, slurm_job.job_id, Path(slurm_job.paths.stdout)
+
+
+def script(config: Config, folder: Path) -> str:
+    """The sbatch script of one run, but for the lines that name the snapshot which a launch takes."""
+    executor = _executor(config, folder, {}, folder / ".launch" / "SNAPSHOT" / "job-0-")
+    return executor._make_submission_file_text(executor._submitit_command_str, "")
+
+
+class _Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        """submitit would refuse even to write a script where there is no srun."""
+        return 1
+
+
+def _executor(config: Config, folder: Path, variables: dict[str, str], stem: Path) -> submitit.SlurmExecutor:
+    executor = _Executor(folder / "slurm")
+    executor.update_parameters(
+        **_request(config) | {"setup": [*config.cluster.setup, *_exports(variables)]},
+        job_name=f"grpo-{folder.name}",
+        teardown=_teardown(stem),
+    )
+    return executor
 
 
 def _sbatch(executor: submitit.SlurmExecutor, files: list[Path]) -> list[submitit.Job]:
@@ -68,8 +85,8 @@ def _sbatch(executor: submitit.SlurmExecutor, files: list[Path]) -> list[submiti
 
 
 def _request(config: Config) -> dict[str, Any]:
-    cluster, ranks = config.cluster, config.train_model.num_devices
-    layout = plan(cluster, config.train_model, config.inference_model, config.mode, cluster.gpus_per_node)
+    cluster, ranks, gpus = config.cluster, config.train_model.num_devices, config.cluster.gpus_per_node
+    layout = plan(cluster, config.train_model, config.inference_model, config.mode, gpus)
     learner_nodes = len({seat.node for seat in layout.ranks})
     step = [f"--nodes={learner_nodes}", f"--ntasks={ranks}", f"--cpus-per-task={cluster.cpus_per_task}"]
     return {
@@ -80,7 +97,7 @@ def _request(config: Config) -> dict[str, Any]:
         "nodes": cluster.nodes,
         "ntasks_per_node": ranks // learner_nodes,
         "cpus_per_task": cluster.cpus_per_task,
-        "gpus_per_node": cluster.gpus_per_node or None,
+        "gpus_per_node": (f"{cluster.gpu_type}:{gpus}" if cluster.gpu_type else gpus) if gpus else None,
         "mem": cluster.mem_gb and f"{cluster.mem_gb}G",
         "time": cluster.timeout_min,
         "signal_delay_s": cluster.warning_seconds or min(cluster.timeout_min * 60 // 4, 300),

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from grpo.cluster.allocation import expected_gpus, plan
+from grpo.cluster.allocation import plan, planned_gpus
 from grpo.config.keys import leaves, nearest, target
 from grpo.config.schema import Config
 from grpo.errors import UserError
@@ -20,7 +20,7 @@ def check(config: Config, scheme_named: Callable[[str], SyncSettings]) -> None:
             raise UserError(f"{key}={value} {problem}")
     for problem in (*_learner_conflicts(config), *_engine_conflicts(config)):
         raise UserError(problem)
-    gpus = expected_gpus(config.cluster)
+    gpus = planned_gpus(config.cluster, config.train_model, config.inference_model, config.mode)
     layout = plan(config.cluster, config.train_model, config.inference_model, config.mode, gpus)
     if config.inference_model.quantization == "fp8" and config.cluster.name == "slurm" and not gpus:
         raise UserError("inference_model.quantization=fp8 needs GPUs, but cluster.gpus_per_node=0.")

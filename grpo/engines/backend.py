@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
+from grpo.driver import require_cuda
 from grpo.engines.client import KEY_VARIABLE
 from grpo.engines.install import Recipe, install
 from grpo.engines.process import ServerProcess
@@ -23,6 +24,11 @@ from grpo.errors import UserError
 
 RESERVED_FLAGS = ("--host", "--port", "--api-key", "--admin-api-key", "--hf-token")
 URL = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(/[\w./-]*)?"
+ENGINES_CUDA = 13  # the supported releases of both servers have wheels for no other
+WITH_AN_OLD_DRIVER = (
+    "use inference_model.backend=transformers, or build the server for this driver and name its Python in "
+    "inference_model.backend.python"
+)
 CPU_RUNNING_REQUESTS = 64
 CPU_CACHE_TOKENS = 16384
 LIST_PACKAGES = (
@@ -86,6 +92,8 @@ class ServerBackend(ABC):
         elif self.PACKAGE in own and (cuda or own["torch"].endswith("+cpu")):  # a CUDA install cannot serve on a CPU
             check_release(f"{self.PACKAGE} in {self.python}", own[self.PACKAGE], self.ENGINE.SUPPORTED)
         else:
+            if cuda:
+                require_cuda(ENGINES_CUDA, f"{self.PACKAGE} {self.ENGINE.SUPPORTED}", WITH_AN_OLD_DRIVER)
             self.python = install(self.CUDA if cuda else self.CPU)
 
     def _named_packages(self) -> dict[str, str]:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from grpo.learner.settings import CHUNK_LOGITS
 from grpo.models.linear import linear
 
-CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}  # glibc maps every block over 32 MB anew, which is slow
 FEWEST_WORDS = 64
 
 Scores = tuple[Tensor, Tensor]  # [token]: the log-prob of the target, and the entropy

@@ -78,7 +78,7 @@ class Learner:
     @property
     def paths(self) -> dict[str, str]:
         """How it computes, for the records."""
-        return {"learner_attention": self.worker.network.attention}
+        return self.worker.paths
 
     def held(self) -> asyncio.Lock:
         return self._lock

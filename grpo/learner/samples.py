@@ -4,11 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpo.learner.settings import KEYS_PER_TOKEN
 from grpo.trajectory import Group, Prompt, Trajectory
-
-# Attention keeps each sample's own copy of the keys and values that it reads, also those of a shared prefix. These
-# count against the budget too, at this many to a token, since they are far smaller than a token's activations.
-KEYS_PER_TOKEN = 8
 
 
 @dataclass(eq=False)

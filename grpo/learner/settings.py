@@ -7,6 +7,10 @@ from grpo.errors import UserError
 from grpo.setting import setting
 
 MICRO_BATCH_TOKENS = {"cpu": 640, "cuda": 8192}  # larger micro-batches are hardly faster
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}  # glibc maps every block over 32 MB anew, which is slow
+# Attention keeps each sample's own copy of the keys and values that it reads, also those of a shared prefix. These
+# count against the budget too, at this many to a token, since they are far smaller than a token's activations.
+KEYS_PER_TOKEN = 8
 _SWITCH: dict[str, bool | str] = {
     "auto": "auto",
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),

@@ -84,6 +84,16 @@ class Worker:
             self.ranks.put_away(network)
         return network
 
+    @property
+    def paths(self) -> dict[str, str]:
+        return {
+            "learner_device": self.ranks.device.type,
+            "learner_dtype": str(self.spec.dtype).removeprefix("torch."),
+            "learner_attention": self.network.attention,
+            "gradient_checkpointing": str(self.model.is_gradient_checkpointing).lower(),
+            "micro_batch_tokens": str(self._budget or "one sample"),
+        }
+
     def _rest(self) -> None:
         if self.spec.offload:
             self.optimizer.move_to(CPU)

@@ -7,6 +7,8 @@ from typing import Any
 from grpo.errors import UserError
 from grpo.setting import setting
 
+REPLY_TOKENS = 256  # in the default budget of an episode, for each reply of the environment
+
 
 @dataclass
 class TaskSettings:
@@ -51,6 +53,10 @@ class TaskSettings:
     tool_timeout: float = setting(10.0, "Seconds for a tool call or an environment's step.", above=0, may_change=True)
     environment: Any = setting(None, "A class that answers each model turn: its name, or a _target_ mapping.")
     options: dict[str, Any] = setting({}, "Settings of a generated task, or of a task of your own.")
+
+    def episode_tokens(self, max_tokens: int) -> int:
+        """The most tokens that can follow a prompt, if one turn has up to `max_tokens`."""
+        return self.max_episode_tokens or self.max_turns * max_tokens + (self.max_turns - 1) * REPLY_TOKENS
 
     def check(self) -> None:
         """Refuses mistakes across fields. Reads no file and imports none of the user's code."""

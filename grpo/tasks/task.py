@@ -22,8 +22,6 @@ from grpo.trajectory import Prompt, Trajectory
 
 log = logging.getLogger(__name__)
 
-REPLY_TOKENS = 256  # in the default budget of an episode, for each reply of the environment
-
 
 @dataclass
 class LoadedTask:
@@ -52,8 +50,7 @@ async def load_task(settings: TaskSettings, rows: Any, model: Path, max_tokens: 
                 digest.update(record)
             digest.update(b"\0")
         train, held = split(sets[0], sets[1] if len(sets) > 1 else None, settings)
-        count = settings.max_turns
-        budget = settings.max_episode_tokens or count * max_tokens + (count - 1) * REPLY_TOKENS
+        count, budget = settings.max_turns, settings.episode_tokens(max_tokens)
         context = _context(max(prompts.longest for prompts in sets), budget, settings, chat)
         log.info("Task %s: %d training and %d evaluation prompts.", settings.name, len(train), len(held))
         player = Player(chat, setup, count, max_tokens, budget)

@@ -1,0 +1,117 @@
+"""A model's sizes, from its config.json alone: transformers builds it on the meta device, and this counts the parts."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo.models.importing import import_transformers_lightly
+
+
+class UnknownArchitecture(Exception):
+    """transformers cannot build the model from its config, or the config lacks the usual sizes."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    parameters: int
+    layer_parameters: int  # of the largest decoder layer
+    outer_parameters: int  # outside the decoder layers: embeddings, the last norm and the output layer
+    linears: tuple[Linear, ...]  # of all decoder layers
+    layers: int
+    cached_layers: int  # those with attention, and so with a KV cache
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp: int  # the MLP's inner width for one token, summed over the experts that the token visits
+    vocabulary: int
+    positions: int | None
+    tied: bool  # whether the output layer is the embedding
+    norms: int  # of the hidden state, in one layer
+    qk_norm: bool
+    packs: bool  # whether the learner's fast path is expected to take it
+    eager: bool  # whether its attention stores every score
+    quantized: bool  # whether the checkpoint itself is
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocabulary * self.hidden
+
+
+@functools.cache
+def read_architecture(folder: Path) -> Architecture:
+    import_transformers_lightly()
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        return _count(model, quantized=bool(getattr(config, "quantization_config", None)))
+    except Exception as error:  # whatever an unknown architecture raises
+        raise UnknownArchitecture(str(error).partition("\n")[0]) from None
+
+
+def _count(model: Any, quantized: bool) -> Architecture:
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    text = model.config.get_text_config()
+    stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    layers = max(stacks, key=_parameters)
+    linears = [Linear(name, m.in_features, m.out_features) for name, m in _of_kind(layers, torch.nn.Linear)]
+    linears += [Linear(name, *m.weight.shape) for name, m in _of_kind(layers, Conv1D)]
+    heads = getattr(text, "num_attention_heads", 1)
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * len(layers)
+    cached = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+    names = [name.rpartition(".")[2] for name, _ in layers[-1].named_modules()]
+    capped = bool(getattr(text, "attn_logit_softcapping", None))
+    has_sinks = any(name.endswith("sinks") for name, _ in layers.named_parameters())
+    qk_norm = "q_norm" in names
+    return Architecture(
+        parameters=_parameters(model),
+        layer_parameters=max(map(_parameters, layers)),
+        outer_parameters=_parameters(model) - _parameters(layers),
+        linears=tuple(linears),
+        layers=len(layers),
+        cached_layers=cached,
+        hidden=text.hidden_size,
+        heads=heads,
+        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
+        head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        mlp=_mlp_width(text),
+        vocabulary=text.vocab_size,
+        positions=getattr(text, "max_position_embeddings", None),
+        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+        norms=max(2, sum("norm" in name for name in names) - 2 * qk_norm),
+        qk_norm=qk_norm,
+        packs=cached == len(layers) and not (capped or has_sinks or getattr(text, "final_logit_softcapping", None)),
+        eager=capped or has_sinks,
+        quantized=quantized,
+    )
+
+
+def _parameters(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _of_kind(layers: Any, kind: type) -> list[tuple[str, Any]]:
+    return [(name, module) for name, module in layers.named_modules() if isinstance(module, kind)]
+
+
+def _mlp_width(text: Any) -> int:
+    dense = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    dense = max(dense) if isinstance(dense, list) else dense
+    if not (visited := getattr(text, "num_experts_per_tok", None)):
+        return dense
+    expert = getattr(text, "moe_intermediate_size", None) or dense
+    return visited * (expert + text.hidden_size) + (getattr(text, "shared_expert_intermediate_size", None) or 0)

@@ -1,0 +1,105 @@
+"""Checks this machine by using it, or with cluster=slurm one allocation. Exits with 1 if a check fails."""
+
+import contextlib
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from grpo.cluster import local, slurm
+from grpo.cluster.job import Job
+from grpo.commands.arguments import Command, subcommand_parser
+from grpo.config.compose import Composer
+from grpo.config.schema import Config
+from grpo.doctor.findings import CHECKS, Finding, read_findings
+from grpo.doctor.trial import trial_config, write_model
+from grpo.errors import GrpoError, UserError
+from grpo.models.importing import import_transformers_lightly
+from grpo.tracking import provenance, terminal
+from grpo.tracking.redaction import redact
+from grpo.tracking.state import read_state
+
+
+def main(arguments: list[str]) -> None:
+    args = subcommand_parser("doctor", __doc__).parse_intermixed_args(arguments)
+    command = Command(Composer(args.config_dir, args.config_path), args)
+    if command.is_sweep:
+        raise UserError("grpo doctor checks one set of settings, not a sweep. Leave the sweep out.")
+    config, parent = command.run()
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="doctor-", dir=parent))
+    terminal.say("Checking with a tiny model. This takes a few minutes, and longer if an engine must be installed.")
+    findings = _findings(Job(examine, trial_config(config, folder / "model"), folder, "grpo doctor"))
+    failed = any(finding.outcome == "FAILED" for finding in findings)
+    terminal.say(redact("\n".join([*map(_line, findings), "", *_bug_report(config, findings)])))
+    if failed:
+        sys.exit(f"Some checks failed. The tiny run's logs are in {folder}")
+    shutil.rmtree(folder)
+    with contextlib.suppress(OSError):
+        parent.rmdir()  # unless it holds something else
+
+
+def examine(config: Config, folder: Path) -> None:
+    """What every rank of the doctor's job does."""
+    import_transformers_lightly()
+    from grpo.doctor import checks
+
+    checks.examine(config, folder)
+
+
+def _findings(job: Job) -> list[Finding]:
+    """One for each check. If the job ended early, that is the failure of the check that it had reached."""
+    write_model(Path(job.config.model.name))
+    try:
+        _on_slurm(job) if job.config.cluster.name == "slurm" else _here(job)
+        state = read_state(job.folder)
+        cause = state.error if state and state.error else "The job ended without a word. Its log may tell more."
+    except GrpoError as error:
+        cause = str(error)
+    found = read_findings(job.folder)
+    for name in CHECKS:
+        if name not in found:
+            explained = any(finding.outcome == "FAILED" for finding in found.values())
+            found[name] = Finding(name, "skipped", "not reached") if explained else Finding(name, "FAILED", cause)
+    return [found[name] for name in CHECKS]
+
+
+def _here(job: Job) -> None:
+    if (code := local.supervise(job)) > 128:
+        sys.exit(code)
+
+
+def _on_slurm(job: Job) -> None:
+    from grpo.cluster.submission import submit
+
+    (job.folder / ".launch").mkdir()
+    [(_, job_id, log)] = submit({"doctor": job}, job.folder)
+    terminal.say(f"Waiting for Slurm job {job_id}, log {log}")
+    try:
+        slurm.wait({job_id})
+    except KeyboardInterrupt:
+        slurm.call("scancel", job_id)
+        raise
+
+
+def _line(finding: Finding) -> str:
+    head = f"{finding.outcome:8}{finding.check:17}"
+    return head + finding.detail.replace("\n", "\n" + " " * len(head))
+
+
+def _bug_report(config: Config, findings: list[Finding]) -> list[str]:
+    inference = config.inference_model
+    facts = {
+        "commit": provenance.commit(),
+        "system": platform.platform(),
+        "packages": ", ".join(f"{name} {version}" for name, version in provenance.packages().items()),
+        "settings": f"cluster={config.cluster.name} inference_model.backend={inference.backend.name} "
+        f"sync_scheme={config.sync_scheme.name} mode={config.mode.name} lora.rank={config.lora.rank} "
+        f"train_model.num_devices={config.train_model.num_devices} "
+        f"inference_model.num_replicas={inference.num_replicas}",
+    }
+    for finding in findings:
+        told = finding.outcome == "FAILED" or finding.check in ("driver", "torch")
+        facts[finding.check] = finding.outcome + (f": {terminal.one_line(finding.detail, 300)}" if told else "")
+    return ["For a bug report:", "```", *(f"{name}: {fact}" for name, fact in facts.items()), "```"]

@@ -1,0 +1,1 @@
+"""The checks of `grpo doctor`, which prove a machine by using it."""

@@ -1,0 +1,40 @@
+"""What each check found. Every rank appends to a file of its own, so findings outlive a job that crashes."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+CHECKS = (
+    "driver",
+    "torch",
+    "bfloat16",
+    "shared folder",
+    "collective",
+    "fast learner",
+    "engine and sync",
+    "fast engine",
+)
+Outcome = Literal["FAILED", "ok", "skipped"]
+WORST_FIRST = ("FAILED", "ok", "skipped")
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    outcome: Outcome
+    detail: str
+
+    def save(self, folder: Path) -> None:
+        with (folder / f"findings-{int(os.environ.get('RANK', 0)):04}.jsonl").open("a") as file:
+            file.write(json.dumps(asdict(self)) + "\n")
+
+
+def read_findings(folder: Path) -> dict[str, Finding]:
+    """For each check that has ended, the worst finding of any rank."""
+    lines = [line for file in sorted(folder.glob("findings-*.jsonl")) for line in file.read_text().splitlines()]
+    found: dict[str, Finding] = {}
+    for finding in sorted((Finding(**json.loads(line)) for line in lines), key=lambda f: WORST_FIRST.index(f.outcome)):
+        found.setdefault(finding.check, finding)
+    return found

@@ -1,0 +1,40 @@
+"""The learner's planned peak, and the one measured over a step on the longest samples that the settings allow."""
+
+import gc
+import random
+
+import torch
+
+from grpo.cluster.hardware import hardware_here
+from grpo.cluster.memory.architecture import read_architecture
+from grpo.cluster.memory.planning import MemoryPlan
+from grpo.config.compose import load
+from grpo.learner.worker import Worker
+from grpo.run import learner_spec
+from grpo.trajectory import Group, Prompt, Trajectory
+
+
+def longest_groups(config, vocabulary):
+    rng, length = random.Random(0), config.inference_model.max_tokens
+
+    def ids(first, count):  # no two start alike, so only a group's prompt is shared
+        return [first, *rng.choices(range(vocabulary), k=count - 1)]
+
+    def trajectory(i):
+        return Trajectory(ids(i, length), [True] * length, [-5.0] * length, [0] * length, reward=float(i * i))
+
+    members = range(config.train.group_size)
+    prompts = [Prompt(ids(i, config.task.max_prompt_tokens)) for i in range(config.train.prompts_per_step)]
+    return [Group(prompt, list(map(trajectory, members))) for prompt in prompts]
+
+
+def planned_and_measured(model, ranks, *overrides):
+    config = load(f"model.name={model}", *overrides)
+    config.train_model.num_devices = ranks.count
+    plan = MemoryPlan(config, read_architecture(model), hardware_here(config.cluster), config.task.max_prompt_tokens)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    worker = Worker(learner_spec(plan.settled_config(), model, ranks.device), ranks)
+    torch.cuda.reset_peak_memory_stats()
+    worker.step(longest_groups(config, plan.model.vocabulary), 0)
+    return plan.peak, torch.cuda.max_memory_allocated() - before
