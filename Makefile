@@ -13,7 +13,7 @@ ifdef PIP_INDEX_URL
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 
-.PHONY: train test test-fast accept test-gpu bench ui lint setup pins
+.PHONY: train test test-fast accept test-gpu gpu-kit bench ui lint setup pins
 
 train: $(READY)
 	@$(BIN)/python grpo/main.py $(ARGS)
@@ -29,7 +29,18 @@ accept: $(READY)
 
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA device.")'
-	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/pytest tests/gpu -v -rP --session-timeout 420 $(ARGS)
+
+# Wheels for an offline x86-64 host with its own Python 3.12, torch and numpy. tests/gpu/offline.sh uses them there.
+gpu-kit: $(READY)
+	rm -rf gpu-kit outputs/gpu-kit-site && mkdir gpu-kit
+	printf 'torch\nnumpy\n' > gpu-kit/provided.txt
+	$(BIN)/uv pip compile -q tests/gpu/offline-requirements.txt -c constraints.txt --excludes gpu-kit/provided.txt \
+		--python-version 3.12 --python-platform x86_64-manylinux_2_28 --no-annotate --no-header -o gpu-kit/pins.txt
+	$(BIN)/pip wheel -q --no-deps -w gpu-kit $$(grep ^antlr4 gpu-kit/pins.txt)  # published only as source
+	$(BIN)/pip download -q --no-deps --only-binary :all: --python-version 3.12 -d gpu-kit -f gpu-kit -r gpu-kit/pins.txt \
+		$(foreach tag,manylinux_2_28 manylinux2014,--platform $(tag)_x86_64)
+	@du -sh gpu-kit
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

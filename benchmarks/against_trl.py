@@ -23,6 +23,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="default: addition gsm8k; on a GPU, 0.5b 7b")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one of warm-up")
     parser.add_argument("--gsm8k", type=Path, default=LOCAL_GSM8K if LOCAL_GSM8K.exists() else None, help="a file")
+    parser.add_argument("--no-trl", action="store_true", help="time grpo alone, where TRL cannot be installed")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="samples in each of TRL's forward passes")
     parser.add_argument("--trl-config", type=json.loads, default={}, help="further keys of GRPOConfig, as JSON")
 
@@ -35,10 +36,9 @@ def measure(options: Namespace) -> str:
         shape = SHAPES[name](options)
         ours = run_ours(f"grpo {name}", overrides_for(shape, options.steps))
         rivals = {}
-        for size in options.trl_micro_batches or MICRO_BATCHES[name]:
+        for size in [] if options.no_trl else options.trl_micro_batches or MICRO_BATCHES[name]:
             trainer, settings = f"TRL {TRL}, micro-batch {size}", {"micro_batch": size, "config": options.trl_config}
             rivals[trainer] = run_trl(f"{trainer} {name}", shape, WARM_UP + options.steps, settings)
-        theirs = min(rivals.values(), key=lambda result: result.median("time/step"))
         rate = limit.best_rate(shape.dtype)
         for trainer, result in [("grpo", ours), *rivals.items()]:
             steps = result.values("time/step")
@@ -54,9 +54,8 @@ def measure(options: Namespace) -> str:
                 }
             )
         parts = ", ".join(f"{part} {ours.median(f'time/{part}'):.2f} s" for part in ("rollout", "learn", "sync"))
-        speed = theirs.median("time/step") / ours.median("time/step")
-        verdicts.append(
-            f"- {shape.name}: {speed:.1f} times as fast as TRL's best, in "
-            f"{ours.peak / theirs.peak:.0%} of its memory ({parts}). The limit is at {rate / 1e9:,.0f} GFLOP/s."
-        )
+        if theirs := min(rivals.values(), key=lambda result: result.median("time/step"), default=None):
+            speed, memory = theirs.median("time/step") / ours.median("time/step"), ours.peak / theirs.peak
+            parts = f"{speed:.1f} times as fast as TRL's best, in {memory:.0%} of its memory ({parts})"
+        verdicts.append(f"- {shape.name}: {parts}. The limit is at {rate / 1e9:,.0f} GFLOP/s.")
     return table(rows) + "\n\n" + "\n".join(verdicts)

@@ -57,6 +57,7 @@ def run(config: Config, folder: Path) -> None:
 def run_on(ranks: Ranks, placement: Placement, config: Config, folder: Path) -> None:
     """`run`, on ranks that have met."""
     if ranks.rank:
+        target(config.loss._target_, "loss")  # the first rank sends its loss pickled, and a user's file must be loaded
         follow(ranks)
         return
     with _locked(folder):

@@ -25,5 +25,17 @@ def train(model, folder, *overrides, ok=True, **options):
     return done
 
 
+def grpo(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, ROOT / "grpo/main.py", *arguments], capture_output=True, text=True, **options
+    )
+
+
+def torchrun(module, *arguments):
+    """The command that runs a module on two ranks."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    return [*command, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", module, *arguments]
+
+
 def read_records(folder, name="metrics"):
     return [json.loads(line) for line in Path(folder, f"{name}.jsonl").read_text().splitlines()]

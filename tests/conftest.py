@@ -18,3 +18,13 @@ def tiny(tmp_path_factory):
         return make_model(tmp_path_factory.mktemp(family), family)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def simulated_device():
+    """The environment variables under which a new process has the simulated device."""
+    from tests.simulated.build import build, is_possible
+
+    if not is_possible():
+        pytest.skip("needs g++, and a CPU build of torch")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(build()), os.environ.get("PYTHONPATH")]))}

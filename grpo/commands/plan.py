@@ -108,7 +108,7 @@ def _sweep_report(command: Command) -> Report:
         command.sweep(points.extend, Path(scratch))
     folder = command.sweep_folder
     named = Ledger(folder).name(points)
-    reports = [{"name": name} | _report(point.config, folder) for name, point in named.items()]
+    reports: list[Report] = [{"name": name} | _report(point.config, folder) for name, point in named.items()]
     totals = {
         "points": len(reports),
         "gpus": sum(device["gpu"] is not None for report in reports for device in report["devices"]),

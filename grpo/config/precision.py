@@ -1,6 +1,7 @@
 """What the `auto` settings of precision stand for on a given device."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from grpo.config.schema import Config
 
@@ -8,7 +9,7 @@ from grpo.config.schema import Config
 @dataclass(frozen=True)
 class Precision:
     learner: str
-    engine: str
+    engine: Any  # "float32" or "bfloat16", as `learner`
     correction: str  # `loss.correction`
 
 

@@ -156,6 +156,14 @@ def test_a_request_that_slurm_refuses_is_explained(slurm, command):
     assert "Traceback" not in output
 
 
+def test_the_doctor_checks_an_allocation_in_one_job(slurm, tmp_path):
+    doctor = [sys.executable, str(ROOT / "grpo/main.py"), "doctor", "cluster=slurm", f"hydra.run.dir={tmp_path}"]
+    output = slurm.call(*doctor, "cluster.gpus_per_node=0", "cluster.nodes=2", "train_model.num_devices=2")
+    assert output.count("Slurm job") == 1 and "\ncollective: ok" in output and "\nengine and sync: ok" in output
+    output = slurm.call(*doctor, ok=False)  # the rig's GPUs are stand-ins
+    assert "\ntorch: FAILED: cluster.gpus_per_node=1, but torch" in output
+
+
 def test_ranks_and_replicas_find_their_nodes_and_gpus(slurm, tiny, tmp_path):
     """On the rig's stand-in GPUs, of which another job holds the first on the second node."""
     holder = slurm.call("sbatch", "--parsable", "--nodelist=n2", "--gpus-per-node=1", "--wrap=sleep 100").strip()

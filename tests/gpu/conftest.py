@@ -1,7 +1,26 @@
+"""These tests run on a GPU by `make test-gpu`, and in CI on the simulated device, with smaller models."""
+
 import gc
 
 import pytest
 import torch
+
+from tests.gpu.peaks import SIMULATED
+from tests.tiny import make_model
+
+# Most telling first, so that a GPU that is lent for a few minutes answers the main questions.
+ORDER = ["test_runs.py", "test_memory.py", "test_learner.py", "test_engine.py", "test_ranks.py"]
+# Large enough that activations and logits matter.
+SMALL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "vocab_size": 4096}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.05}
+
+
+def pytest_collection_modifyitems(items):
+    places = [place for place, item in enumerate(items) if item.path.parent.name == "gpu"]
+    ours = [items[place] for place in places]
+    ours.sort(key=lambda item: ("7b" in item.name, [*ORDER, item.path.name].index(item.path.name)))
+    for place, item in zip(places, ours, strict=True):
+        items[place] = item
 
 
 @pytest.fixture(autouse=True)
@@ -9,15 +28,25 @@ def cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
     gc.collect()
     torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=["0.5b", "7b"])
-def large(request, cuda):
-    """The folder of a random model of real size, written once under outputs/."""
+@pytest.fixture(scope="session")
+def medium(tmp_path_factory):
+    """The folder of a random model: of Qwen2.5-0.5B's size on a GPU, where it is written once under outputs/."""
     from benchmarks.work import random_model
 
-    if request.param == "7b" and torch.cuda.get_device_properties(0).total_memory < 70e9:
+    return make_model(tmp_path_factory.mktemp("medium"), "qwen2", **SMALL) if SIMULATED else random_model("0.5b")
+
+
+@pytest.fixture(params=["medium"] if SIMULATED else ["medium", "7b"])
+def large(request, cuda):
+    from benchmarks.work import random_model
+
+    if request.param == "medium":
+        return request.getfixturevalue("medium")
+    if torch.cuda.get_device_properties(0).total_memory < 70e9:
         pytest.skip("needs a GPU with 80 GB")
-    return random_model(request.param)
+    return random_model("7b")

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 
 import torch
 
@@ -12,6 +13,19 @@ from grpo.config.compose import load
 from grpo.learner.worker import Worker
 from grpo.run import learner_spec
 from grpo.trajectory import Group, Prompt, Trajectory
+
+SIMULATED = "pretend_cuda" in sys.modules
+_PROMPT, _SAMPLE, _BUDGET = (32, 240, 512) if SIMULATED else (192, 4000, 8192)
+LONG_SAMPLES = [f"task.max_prompt_tokens={_PROMPT}", f"inference_model.max_tokens={_SAMPLE}"]
+LONG_SAMPLES += [f"train_model.micro_batch_tokens={_BUDGET}", "train.prompts_per_step=1", "train.group_size=4"]
+
+
+def limit_memory(free):
+    """Leaves this process that many more bytes on the device."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + free) / total)
 
 
 def longest_groups(config, vocabulary):

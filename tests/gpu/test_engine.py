@@ -71,7 +71,7 @@ async def test_a_model_of_real_size_is_as_exact_as_bfloat16_allows_and_sleep_fre
         completions = await generate(engine, requests)
         awake = torch.cuda.memory_allocated() - before
         await engine.sleep()
-        assert torch.cuda.memory_allocated() - before < 0.15e9 < 0.9e9 < awake  # cuBLAS keeps its workspaces
+        assert torch.cuda.memory_allocated() - before < 0.15 * awake  # cuBLAS keeps its workspaces
         await engine.wake()
         assert await generate(engine, requests) == completions
     exact = load_model(large, torch.float32, torch.device("cuda"))

@@ -57,13 +57,45 @@ def test_a_group_with_equal_rewards_is_not_computed_but_still_counts(tiny, name)
     assert gradient(tiny(), groups, entropy_coeff=0.1)[1]["tokens/trained"] == 64
 
 
-def test_a_step_with_no_advantage_runs_no_forward_pass(tiny):
+def test_a_step_with_no_advantage_runs_no_backward_pass(tiny):
     worker, groups, calls = make_worker(tiny()), make_groups([(3, 4)]), []
-    worker.network.register_forward_pre_hook(lambda *_: calls.append(1))
+    worker.network.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
     groups[0].trajectories[0].reward = groups[0].trajectories[1].reward
     metrics = worker.step(groups, 0)
-    assert (calls, metrics["loss"], metrics["grad_norm"]) == ([], 0, 0)
+    assert (any(calls), metrics["loss"], metrics["grad_norm"]) == (False, 0, 0)
     assert "sync/logprob_gap" not in metrics
+
+
+@pytest.mark.parametrize("keys", [{}, {"passes_per_batch": 2, "minibatches": 2, "lr": 0.0}, {"mask_truncated": True}])
+@pytest.mark.parametrize("equal_groups", [1, 2])
+def test_entropy_covers_samples_that_have_no_gradient(tiny, keys, equal_groups):
+    groups, policy = make_groups(), PlainPolicy(tiny(), lora=False)
+    for group in groups[:equal_groups]:
+        for trajectory in group.trajectories:
+            trajectory.reward = 1.0
+    groups[1].trajectories[0].truncated = True
+    expected = torch.cat([policy.scores(g.prompt, t)[1] for g in groups for t in g.trajectories]).mean().item()
+    assert make_worker(tiny(), **keys).step(groups, 0)["entropy"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_entropy_stays_right_when_few_samples_stand_for_many(tiny, monkeypatch):
+    """Each token's engine log-prob is here minus its entropy, so the correction leaves no error at all."""
+    monkeypatch.setattr("grpo.learner.update.ENTROPY_TOKENS", 20)
+    groups, policy, entropies = make_groups(), PlainPolicy(tiny(), lora=False), []
+    for group in groups:
+        for trajectory in group.trajectories:
+            entropies.append(policy.scores(group.prompt, trajectory)[1].detach())
+            trajectory.reward, trajectory.logprobs = 1.0, (-entropies[-1]).tolist()
+    worker, scored = make_worker(tiny()), []
+    worker.network.register_forward_pre_hook(lambda _, arguments: scored.extend(arguments[0]))
+    assert worker.step(groups, 0)["entropy"] == pytest.approx(torch.cat(entropies).mean().item(), abs=1e-4)
+    assert len(scored) == 2
+
+
+def test_the_length_penalty_is_logged(tiny):
+    groups = make_groups([(3, 12, 18, 24)])
+    assert gradient(tiny(), groups, overlong_share=0.5)[1]["reward/overlong_penalty"] == pytest.approx(1.5 / 4)
+    assert "reward/overlong_penalty" not in gradient(tiny(), groups)[1]
 
 
 def test_a_sample_without_a_reward_is_as_if_absent(tiny):

@@ -86,7 +86,8 @@ class LearnerMemory:
         groups = -(-samples.count // samples.group_size)
         everything = groups * samples.prompt + samples.count * samples.episode
         tokens = min(everything, max(budget + max(0, samples.prompt - budget // 2), longest))
-        keys = min(KEYS_PER_TOKEN * max(budget, longest), tokens + (samples.count - groups) * samples.prompt)
+        keys = min(KEYS_PER_TOKEN * max(budget, longest), samples.count * longest)
+        keys = min(keys, tokens + (samples.count - 1) * samples.prompt)  # samples share little beyond their prompts
         scored = min(samples.count * samples.episode, max(tokens - samples.prompt, budget if groups > 1 else 0))
         return MicroBatch(tokens, keys, min(tokens, scored), longest)
 
@@ -154,7 +155,7 @@ class LearnerMemory:
     def _layer_backward(self, micro: MicroBatch) -> float:
         """What a layer's backward pass holds beyond what the layer saved."""
         model = self.model
-        total = micro.tokens * (model.mlp * self.size + 4 * model.hidden)
+        total: float = micro.tokens * (model.mlp * self.size + 4 * model.hidden)
         if self.ranks > 1:
             total += (self.size + 4) * (self.trainable / model.layers if self.lora_rank else model.layer_parameters)
         return total + (self.size * model.layer_parameters / 3 if self.four_bit else 0)
