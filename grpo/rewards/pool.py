@@ -3,12 +3,14 @@
 import asyncio
 import bdb
 import inspect
+import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from grpo.errors import UserError
+from grpo.rewards.forking import end_if_forked
 from grpo.rewards.worker import CallFailed, Worker
 
 
@@ -27,6 +29,7 @@ class Pool:
         """Raises CallFailed if it raises or is late."""
         if not self._in_process:
             return await asyncio.get_running_loop().run_in_executor(self._threads, self._in_worker, function, args)
+        pid = os.getpid()
         try:
             # On this very thread, so that a breakpoint holds the run and code that uses signals works.
             result = function(*args)
@@ -34,7 +37,10 @@ class Pool:
         except (UserError, bdb.BdbQuit):
             raise
         except (Exception, SystemExit) as error:
+            end_if_forked(pid, error)
             raise CallFailed.of(error) from None
+        finally:
+            end_if_forked(pid)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
