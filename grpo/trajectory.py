@@ -16,6 +16,16 @@ class Prompt:
     content: str | list[Message] = ""  # what rewards receive as the prompt
     columns: Mapping[str, Any] = field(default_factory=dict)  # the rest of its row, for the rewards
     index: int = 0  # its row in its split
+    turn_start: str = ""  # the end of the prompt that belongs to the model's turn, which may open its reasoning
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A model's turn, split in two."""
+
+    reasoning: str
+    answer: str  # empty if the reasoning never ends
+    well_formed: bool  # the turn begins with one thought, which is opened and closed
 
 
 @dataclass
@@ -32,6 +42,7 @@ class Trajectory:
     rewards: dict[str, float | None] = field(default_factory=dict)  # by name, before weighting
     reward: float | None = None  # None leaves the sample out of its group's baseline and of the loss
     extras: dict[str, str] = field(default_factory=dict)  # what rewards asked to have recorded
+    parts: Parts | None = None  # of the model's last turn
 
 
 @dataclass
@@ -40,3 +51,9 @@ class Group:
 
     prompt: Prompt
     trajectories: list[Trajectory]
+
+
+def wording(content: str | list[Message]) -> str:
+    """Equal for prompts that differ only in case or spacing."""
+    text = content if isinstance(content, str) else " ".join(str(message["content"]) for message in content)
+    return " ".join(text.casefold().split())

@@ -2,11 +2,13 @@
 
 from grpo.rewards.equations import countdown
 from grpo.rewards.instructions import instruction_following
+from grpo.rewards.model import RewardModel
 from grpo.rewards.numeric import numeric_answer, strict_numeric_answer
 from grpo.rewards.symbolic import math_answer
 from grpo.rewards.text import think_format
 
 __all__ = [
+    "RewardModel",
     "countdown",
     "instruction_following",
     "math_answer",

@@ -37,6 +37,8 @@ def build(spec: str) -> Callable[..., Any]:
         return functools.partial(target, **arguments) if arguments else target
     try:
         return target(**arguments)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(
             f"task.rewards: {target.__name__} could not be built.\n{CallFailed.of(error).details}"

@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from grpo.rewards.text import Completions, boxed, reply, tagged
+from grpo.rewards.text import Completions, answers_of, boxed, tagged
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 SPELLINGS = {"\\times": "*", "\\cdot": "*", "\\div": "/", "\\left": "", "\\right": "", "$": ""}
@@ -15,11 +15,19 @@ ALLOWED = re.compile(r"[0-9+\-*/() ]{1,200}")
 
 
 def countdown(
-    prompts: Any = None, completions: Completions = (), *, nums: list[Any], target: list[Any], **_: Any
+    prompts: Any = None, completions: Completions = (), *, nums: list[Any], target: list[Any], **more: Any
 ) -> list[float]:
     """1 if the expression uses each of `nums` once, with + - * / and brackets, and equals `target`."""
-    rows = zip(completions, nums, target, strict=True)
-    return [float(_solves(reply(text), _integers(given), Fraction(str(goal)))) for text, given, goal in rows]
+    rows = zip(answers_of(completions, more), nums, target, strict=True)
+    return [float(_solves(text, _integers(given), Fraction(str(goal)))) for text, given, goal in rows]
+
+
+def is_puzzle(nums: Any, target: Any) -> bool:
+    try:
+        Fraction(str(target))
+        return bool(_integers(nums))
+    except (TypeError, ValueError, ArithmeticError):
+        return False
 
 
 def _integers(given: Any) -> list[int]:

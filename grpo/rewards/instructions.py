@@ -7,20 +7,23 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from grpo.rewards.text import Completions, last_turn
+from grpo.rewards.text import Completions, answers_of
 
 RELATIONS = ("less than", "at least")
 ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|Inc|Ltd|vs|[A-Za-z])\.|^[ \t]*\d+\.", re.MULTILINE)
 
 
 def instruction_following(
-    prompts: Any = None, completions: Completions = (), *, instruction_id_list: list[Any], kwargs: list[Any], **_: Any
+    prompts: Any = None,
+    completions: Completions = (),
+    *,
+    instruction_id_list: list[Any],
+    kwargs: list[Any],
+    **more: Any,
 ) -> list[float]:
-    """1 if the completion follows all of its row's instructions."""
+    """1 if the answer follows all of its row's instructions."""
     scores = []
-    for completion, kinds, arguments in zip(completions, instruction_id_list, kwargs, strict=True):
-        thought, text = last_turn(completion).rpartition("</think>")[1:]
-        text = text.lstrip() if thought else text
+    for text, kinds, arguments in zip(answers_of(completions, more), instruction_id_list, kwargs, strict=True):
         rules = instructions(kinds, arguments)
         scores.append(float(bool(text.strip()) and all(rule(text) for rule in rules)))
     return scores

@@ -13,6 +13,8 @@ from typing import Any
 
 from grpo.cluster.protocol import frozen
 from grpo.errors import UserError
+from grpo.rewards.forking import let_children_be_terminated
+from grpo.rewards.model import as_mapping
 from grpo.rewards.worker import CallFailed
 
 
@@ -20,7 +22,9 @@ def load(name: str, key: str) -> Any:
     """The function or class that `name`, a value of the setting `key`, stands for."""
     place, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not place or name.endswith(".py"):
-        raise UserError(f"{key}: {name} must have the form path/to/file.py:name or package.module.name.")
+        other = " A reward model is named by its folder, or as owner/name." if key == "task.rewards" else ""
+        raise UserError(f"{key}: {name} must have the form path/to/file.py:name or package.module.name.{other}")
+    let_children_be_terminated()
     path = frozen(Path(place).expanduser())
     if place.endswith(".py") and not path.is_file():
         raise UserError(f"{key}: there is no file {path.absolute()}. Paths start at the working folder.")
@@ -40,6 +44,7 @@ def load(name: str, key: str) -> Any:
 
 def load_with_arguments(spec: str | dict[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
     """For a name or a `_target_` mapping: what it names, and the mapping's other keys."""
+    spec = as_mapping(spec) if key == "task.rewards" else spec
     arguments = {"_target_": spec} if isinstance(spec, str) else dict(spec)
     arguments.pop("_partial_", None)
     return load(arguments.pop("_target_"), key), arguments
@@ -55,6 +60,11 @@ def _search(folder: Path) -> None:
 
 @functools.cache
 def _run_file(path: Path) -> ModuleType:
+    # A child that multiprocessing spawns imports a function's module by its name.
+    found = None if "." in path.stem or path.stem in sys.modules else importlib.util.find_spec(path.stem)
+    origin = found.origin if found else getattr(sys.modules.get(path.stem), "__file__", None)
+    if origin and Path(origin).resolve() == path:
+        return importlib.import_module(path.stem)
     # Under its bare name, a file called math.py would replace that module.
     spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
     assert spec and spec.loader

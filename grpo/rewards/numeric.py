@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from grpo.rewards.text import Completions, boxed, last_turn, reply, tagged, written
+from grpo.rewards.text import Completions, answers_of, boxed, tagged, written
 
 MAX_DIGITS = 200
 NUMBER = re.compile(
@@ -25,30 +25,43 @@ PHRASE = re.compile(r"\banswer[* ]{0,4}(?:is\b|:|=)", re.IGNORECASE)
 LIST_ITEM = re.compile(r"1[.)] ")
 EQUALS = re.compile(r"=|\b(?:is|equals|makes|gives)\b")
 SENTENCE_END = re.compile(r"\n|[.!?](?:\s|$)|\b(?:because|since|which)\b|, ")
+# A first number of which NUMBER would read only a part: 12,5 or 1 000, or one with a fraction sign or foreign digits.
+UNCLEAR = re.compile(r"\D*+[0-9]*+(?:,[0-9]{3}(?!\d))*+(?:\.[0-9]+)?+(?:[ ,'_]?\d|[\u00bc-\u00be\u2150-\u215e])")
 HEDGE = re.compile(r"^not\b|\d[ $*,]{0,4}(?:or|to|[-+*x/])[ $*]{1,4}-?\d")
 
 
 def numeric_answer(
-    prompts: Any = None, completions: Completions = (), *, answer: list[Any], **_: Any
+    prompts: Any = None, completions: Completions = (), *, answer: list[Any], **more: Any
 ) -> list[float | None]:
     """1 if the final number equals the reference's; None if the reference is not a number."""
-    pairs = zip(completions, map(reference, answer), strict=True)
-    return [None if right is None else float(final_number(reply(text)) == right) for text, right in pairs]
+    pairs = zip(answers_of(completions, more), map(reference, answer), strict=True)
+    return [None if right is None else float(final_number(text) == right) for text, right in pairs]
 
 
 def strict_numeric_answer(
-    prompts: Any = None, completions: Completions = (), *, answer: list[Any], **_: Any
+    prompts: Any = None, completions: Completions = (), *, answer: list[Any], **more: Any
 ) -> list[float]:
     """GSM8K's strict rule, as verl scores it: the last "#### n" equals the reference as text, commas aside."""
-    found = [re.findall(r"#### (-?[0-9.,]+)", last_turn(completion)) for completion in completions]
-    rights = [written(value).rpartition("####")[2].strip().replace(",", "") for value in answer]
+    found = [re.findall(r"#### (-?[0-9.,]+)", text) for text in answers_of(completions, more)]
+    rights = [_after_hashes(value).replace(",", "") for value in answer]
     return [float(bool(n) and n[-1].replace(",", "") == right) for n, right in zip(found, rights, strict=True)]
+
+
+def is_strict_reference(value: Any) -> bool:
+    return bool(re.fullmatch(r"-?[0-9.,]+", text := _after_hashes(value))) and reference(text) is not None
+
+
+def _after_hashes(value: Any) -> str:
+    return written(value).rpartition("####")[2].strip()
 
 
 def reference(value: Any) -> Fraction | None:
     """The number in a reference, which either marks its final answer or holds just one number."""
     text = _plain(written(value))
-    return final_number(text) if MARKER.search(text) or PHRASE.search(text) else _only_number(text)
+    marks = list(MARKER.finditer(text)) or list(PHRASE.finditer(text))
+    if not re.search("[0-9]", text.rpartition("####")[2]) or UNCLEAR.match(text, marks[-1].end() if marks else 0):
+        return None
+    return final_number(text) if marks else _only_number(text)
 
 
 def final_number(text: str) -> Fraction | None:

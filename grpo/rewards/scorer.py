@@ -10,8 +10,10 @@ from typing import Any, Self
 
 from grpo.errors import UserError
 from grpo.rewards import calling
+from grpo.rewards.model import as_mapping, is_reward_model
 from grpo.rewards.pool import Pool
 from grpo.rewards.protocol import ENVIRONMENT
+from grpo.rewards.text import split_arguments
 from grpo.rewards.worker import CallFailed
 from grpo.tasks.settings import TaskSettings
 from grpo.trajectory import Group, Prompt, Trajectory
@@ -19,6 +21,9 @@ from grpo.trajectory import Group, Prompt, Trajectory
 log = logging.getLogger(__name__)
 
 TRIAL = ("This is a trial of the rewards. The answer is 1.", "2")
+# What a reward raises when it reads text as if it were messages.
+WRONG_FORM = ("TypeError", "AttributeError", "IndexError", "ValueError", "AssertionError")
+LARGEST = 1e100  # beyond this a value counts as infinite, since sums of squares would overflow
 
 
 class Scorer:
@@ -28,6 +33,7 @@ class Scorer:
         self._rewards = [Reward(spec, settings) for spec in settings.rewards]
         self._weights = settings.reward_weights or [1.0] * len(self._rewards)
         self._steps = steps
+        self._warned_of_size = False
 
     async def __aenter__(self) -> Self:
         try:
@@ -61,15 +67,24 @@ class Scorer:
             terms = [(weight, values[index]) for weight, values in zip(self._weights, results, strict=True)]
             if ENVIRONMENT in sample.rewards:
                 terms.append((1.0, sample.rewards[ENVIRONMENT]))
-            sample.reward = _total(terms)
+            total = _total(terms)
+            sample.reward = None if _failed(total) else total
             sample.rewards |= {
                 reward.name: values[index] for reward, values in zip(self._rewards, results, strict=True)
             }
+            self._warn_of_size(sample.rewards | {"the weighted reward": total})
             sample.rewards = {name: None if _failed(value) else value for name, value in sample.rewards.items()}
+
+    def _warn_of_size(self, values: dict[str, float | None]) -> None:
+        for name, value in values.items():
+            if value and LARGEST < abs(value) < math.inf and not self._warned_of_size:
+                self._warned_of_size = True
+                message = "task.rewards: %s was %g. Values beyond %g count as missing, as infinity does. Scale it down."
+                log.warning(message, name, value, LARGEST)
 
 
 def _failed(value: float | None) -> bool:
-    return value is not None and not math.isfinite(value)
+    return value is not None and not abs(value) <= LARGEST
 
 
 def _total(terms: list[tuple[float, float | None]]) -> float | None:
@@ -84,8 +99,11 @@ class Reward:
 
     def __init__(self, spec: Any, settings: TaskSettings) -> None:
         self.name = spec if isinstance(spec, str) else spec["_target_"]
-        self._spec, self._settings, self._failures = json.dumps(spec), settings, 0
+        self._built_in = self.name.startswith(("grpo.rewards.", "grpo.rewards:"))
         size, timeout = settings.reward_concurrency, settings.reward_timeout
+        if is_reward_model(spec := as_mapping(spec)):
+            spec, size = {"chat": settings.chat, **spec}, 1  # each process would hold a copy of the model
+        self._spec, self._settings, self._failures = json.dumps(spec), settings, 0
         self.pool = Pool(calling.prepare, self._spec, size, timeout, settings.in_process)
 
     async def start(self) -> str:
@@ -127,6 +145,9 @@ class Reward:
         columns = {name: [copy.deepcopy(value) for _ in samples] for name, value in shared.items()}
         columns["completions"] = [copy.deepcopy(sample.completion) for sample in samples]
         columns["completion_ids"] = [list(sample.ids) for sample in samples]
+        split = split_arguments(columns["completions"], [sample.parts for sample in samples])
+        # A user's reward goes on getting a column that has one of these names.
+        columns |= {name: values for name, values in split.items() if self._built_in or name not in columns}
         try:
             scores: calling.Scores = await self.pool.call(calling.call, self._spec, columns, state)
         except CallFailed as failure:
@@ -141,6 +162,10 @@ class Reward:
     def _report(self, failure: CallFailed, prompt: Prompt, samples: Sequence[Trajectory]) -> None:
         lines = [f"The reward {self.name} failed.", failure.details, f"Prompt: {prompt.content!r:.500}"]
         lines += [f"Columns: {dict(prompt.columns)!r:.500}", *(f"Completion: {s.completion!r:.1000}" for s in samples)]
+        if isinstance(prompt.content, str) and failure.summary.startswith(WRONG_FORM):
+            lines.append("It got prompts and completions as text. To get chat messages, set task.as_messages=true.")
+        elif not isinstance(prompt.content, str) and "'list'" in failure.summary:
+            lines.append('It got prompts and completions as chat messages. A reply is completion[-1]["content"].')
         if self._settings.reward_errors == "stop":
             limit = "raise task.reward_timeout, " if failure.summary.startswith("TimeoutError") else ""
             lines.append(f"Fix it, {limit}or set task.reward_errors=missing to leave such samples out.")

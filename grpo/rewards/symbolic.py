@@ -4,19 +4,22 @@ Its own time limits work only on a main thread, and turn every error into "wrong
 its own, under a limit on CPU time, which a busy machine does not make stricter.
 """
 
+import functools
 import logging
 import re
 import signal
 import threading
 from typing import Any
 
-from grpo.rewards.text import Completions, boxed, reply, tagged, written
+from grpo.rewards.text import Completions, answers_of, boxed, tagged, written
 from grpo.rewards.worker import Worker
 
 log = logging.getLogger(__name__)
 
 CPU_SECONDS = 3
 MAX_CHARACTERS = 1000
+FORMULA = re.compile(r"\$[^$A-Za-z0-9]*+[A-Za-z0-9][^$]*\$")  # math-verify compares this as text, if in no other way
+SPACED_THOUSANDS = re.compile(r"\$?-?\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?\$?")
 
 _turn = threading.Lock()
 
@@ -26,18 +29,35 @@ class _TooCostly(BaseException):
 
 
 def math_answer(
-    prompts: Any = None, completions: Completions = (), *, answer: list[Any], **_: Any
+    prompts: Any = None, completions: Completions = (), *, answer: list[Any], **more: Any
 ) -> list[float | None]:
     """1 if the final answer is equivalent to the reference; None if the reference cannot be parsed."""
-    pairs = [(_reference(right), _final(reply(text))) for text, right in zip(completions, answer, strict=True)]
+    texts = answers_of(completions, more)
+    pairs = [(_reference(right), _final(text)) for text, right in zip(texts, answer, strict=True)]
     with _turn:
         scores = {pair: _checker.call(_compare, pair, timeout=100 * CPU_SECONDS) for pair in dict.fromkeys(pairs)}
     return [scores[pair] for pair in pairs]
 
 
+def is_readable(value: Any) -> bool:
+    """Only a doubtful reference is parsed, since parsing a million would take hours."""
+    text = _reference(value)
+    if not text or (text.isascii() and FORMULA.fullmatch(re.sub(r"\\(?:[A-Za-z]+|.)", " ", text))):
+        return bool(text)
+    return _parses(text)
+
+
+@functools.lru_cache(4096)
+def _parses(text: str) -> bool:
+    with _turn:
+        return _checker.call(_compare, (text, ""), timeout=100 * CPU_SECONDS) is not None
+
+
 def _reference(value: Any) -> str:
     text = written(value)
     text = boxed(text) or text.rpartition("####")[2].strip()
+    if SPACED_THOUSANDS.fullmatch(text):  # math-verify would multiply the parts
+        return ""
     return text if "$" in text.replace("\\$", "") or not text else _formula(text)
 
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
+from grpo.rewards.reasoning import THINK
+from grpo.trajectory import Parts
+
 Completions = Sequence[str | list[dict[str, Any]]]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
 
@@ -23,13 +26,44 @@ def written(reference: Any) -> str:
     return "" if reference is None else str(reference)
 
 
-def without_thinking(text: str) -> str:
-    """What follows the reasoning; nothing, if the reasoning never ends."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+class Answers(list[str]):
+    """A call's `completion_answers`, which remember the turns that they were taken from."""
+
+    turns: list[str]
 
 
-def reply(completion: str | list[dict[str, Any]]) -> str:
-    return without_thinking(last_turn(completion))
+def split_arguments(completions: Completions, parts: Sequence[Parts | None]) -> dict[str, list[Any]]:
+    """The keyword arguments in which a reward gets the split."""
+    turns = [last_turn(completion) for completion in completions]
+    known = [given or THINK.split(turn) for given, turn in zip(parts, turns, strict=True)]
+    answers = Answers(given.answer for given in known)
+    answers.turns = turns
+    return {
+        "completion_reasoning": [given.reasoning for given in known],
+        "completion_answers": answers,
+        "reasoning_well_formed": [given.well_formed for given in known],
+    }
+
+
+def parts_of(completions: Completions, arguments: dict[str, Any]) -> list[Parts]:
+    """The split in a reward's keyword arguments, or else that at <think> tags.
+
+    A user's reward may edit a completion and pass its other arguments on. The split then no longer applies to it.
+    """
+    turns, answers = [last_turn(completion) for completion in completions], arguments.get("completion_answers")
+    if answers is None:
+        return [THINK.split(turn) for turn in turns]
+    reasoning = arguments.get("completion_reasoning") or [""] * len(answers)
+    well_formed = arguments.get("reasoning_well_formed") or [bool(text) for text in reasoning]
+    given = [Parts(*values) for values in zip(reasoning, answers, well_formed, strict=True)]
+    if not isinstance(answers, Answers) or answers.turns == turns:
+        return given
+    known = dict(zip(answers.turns, given, strict=True))
+    return [known.get(turn) or THINK.split(turn) for turn in turns]
+
+
+def answers_of(completions: Completions, arguments: dict[str, Any]) -> list[str]:
+    return [parts.answer for parts in parts_of(completions, arguments)]
 
 
 def tagged(text: str) -> str | None:
@@ -49,9 +83,12 @@ def boxed(text: str) -> str | None:
     return None
 
 
-def think_format(prompts: Any = None, completions: Completions = (), **_: Any) -> list[float]:
-    """1 for <think>...</think><answer>...</answer>, both filled, and nothing else."""
-    return [float(_well_formed(last_turn(completion).strip())) for completion in completions]
+def think_format(prompts: Any = None, completions: Completions = (), **more: Any) -> list[float]:
+    """1 for one thought and then <answer>...</answer>, both filled, and nothing else."""
+    return [
+        float(parts.well_formed and _well_formed(f"<think>{parts.reasoning}</think>{parts.answer}"))
+        for parts in parts_of(completions, more)
+    ]
 
 
 def _well_formed(text: str) -> bool:

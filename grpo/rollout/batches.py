@@ -19,8 +19,8 @@ class Batch:
     metrics: Metrics
 
     def to_json(self) -> dict[str, Any]:
-        """Part of the checkpoint format."""
-        return asdict(self)
+        """Part of the checkpoint format. It leaves out what only playing and scoring needed."""
+        return asdict(self, dict_factory=lambda fields: {k: v for k, v in fields if k not in ("turn_start", "parts")})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Batch":

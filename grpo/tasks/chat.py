@@ -10,8 +10,11 @@ import jinja2
 from transformers import AutoTokenizer
 
 from grpo.errors import UserError
+from grpo.rewards.reasoning import THINK
+from grpo.rewards.text import TAGS
+from grpo.tasks.reasoning import find_marks
 from grpo.tasks.settings import TaskSettings
-from grpo.trajectory import Message
+from grpo.trajectory import Message, Parts
 
 MARK = "GRPOMARK"
 OPENING: list[Message] = [{"role": "user", "content": "?"}]
@@ -32,6 +35,8 @@ class Chat:
             raise UserError(f"model.name: {model} has no tokenizer files. Save the tokenizer beside the weights.")
         self._start = full[: full.index(bare[0])]  # the BOS, if the tokenizer adds one
         self._special = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        template = str(self.tokenizer.chat_template) if self.templated else ""
+        self.marks = find_marks(self.render, template, self.tokenizer)
         configs = _configs(model)
         self.stop_ids = self._stop_ids(configs)
         limits = (config.get(key) for config in configs for key in ("max_position_embeddings", "n_positions"))
@@ -64,6 +69,34 @@ class Chat:
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
+    def turn_start(self, messages: list[Message]) -> str:
+        """The end of the prompt for `messages` that may belong to the model's turn: nothing that others wrote."""
+        others = [n for n, message in enumerate(messages) if message["role"] != "assistant"]
+        last = others[-1:] + [n for n in others if messages[n]["role"] == "user"][-1:]  # templates move system messages
+        text = self.render([m | {"content": m["content"] + MARK} if n in last else m for n, m in enumerate(messages)])
+        before, _, start = text.rpartition(MARK) if MARK in text else (text, "", "")
+        if start.strip():
+            return start
+        # Plain text has no roles. There a mark opens a thought if it ends the prompt or begins a line.
+        for opening in self.marks.opening, THINK.opening:
+            earlier, found, rest = before.rpartition(opening)
+            if found and (not rest.strip() or earlier.endswith("\n")):
+                return opening + rest
+        return ""
+
+    def split(self, ids: Sequence[int], text: str, start: str) -> Parts:
+        """The reasoning and the answer of a turn. Its ids decode to `text`, and the prompt began it with `start`."""
+        special = [self._special[i] for i in self._special.keys() & ids]
+        parts = self.marks.split(self.decode(ids, special=True) if special else text, start)
+        if self.marks != THINK:  # a prompt may ask any model for these tags
+            asked = THINK.split(parts.answer, start)
+            if asked.answer != parts.answer:
+                parts = Parts(f"{parts.reasoning}\n{asked.reasoning}".strip(), asked.answer, asked.well_formed)
+        reasoning, answer = parts.reasoning, parts.answer
+        for token in sorted(set(special) - set(TAGS)):
+            reasoning, answer = reasoning.replace(token, ""), answer.replace(token, "")
+        return Parts(reasoning, answer, parts.well_formed)
+
     def between_turns(self, replies: list[Message], stopped: bool) -> list[int]:
         """The ids from the end of a model turn, through the replies, to the start of its next turn.
 
@@ -91,7 +124,8 @@ class Chat:
         # A base model's files often leave out the token with which its template ends a turn.
         ending = self.render([*OPENING, {"role": "assistant", "content": MARK}], prompt=False).partition(MARK)[2]
         ids = self.encode([ending])[0]
-        if (end := self._end_of_turn(ids)) is not None:
+        # With channels, that token may end a thought too, and the answer is still to come.
+        if (end := self._end_of_turn(ids)) is not None and self._special[ids[end]] != self.marks.closing:
             named.append(ids[end])
         return sorted({i for ids in named if ids is not None for i in (ids if isinstance(ids, list) else [ids])})
 

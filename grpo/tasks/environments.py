@@ -27,8 +27,9 @@ WRONG = "That answer is wrong. Try again."
 
 @dataclass
 class Setup:
-    read: Callable[[Sequence[int]], Message]  # a model turn's ids, without the stop token, as a message
-    begin: Callable[[Prompt], Environment] | None = None
+    # A model turn as a message, from its ids without the stop token, and the start of it that the prompt held.
+    read: Callable[[Sequence[int], str], Message]
+    begin: Callable[[Prompt, Trajectory], Environment] | None = None  # the trajectory grows as the episode is played
     unfinished_reward: float | None = None  # when a limit, and not the environment, ends the episode
     scores_last_turn: bool = False  # rewards see that turn alone
     tool_guide: str = ""  # for each prompt, if the template cannot present tools
@@ -36,7 +37,7 @@ class Setup:
 
 @asynccontextmanager
 async def open_environment(settings: TaskSettings, chat: Chat) -> AsyncIterator[Setup]:
-    def read(ids: Sequence[int]) -> Message:
+    def read(ids: Sequence[int], _: str) -> Message:
         return {"role": "assistant", "content": chat.decode(ids)}
 
     if settings.environment:
@@ -51,14 +52,16 @@ async def open_environment(settings: TaskSettings, chat: Chat) -> AsyncIterator[
             log.warning("With task.max_turns=1, the model never sees a reply of task.environment.")
         timeout = None if settings.in_process else settings.tool_timeout
         unfinished = getattr(kind, "unfinished_reward", 0.0)
-        yield Setup(read, lambda prompt: Guarded(kind, arguments, prompt, timeout), unfinished)
+        yield Setup(read, lambda prompt, _: Guarded(kind, arguments, prompt, timeout), unfinished)
     elif settings.tools:
         async with Tools(settings, chat) as tools:
-            yield Setup(tools.format.read, lambda _: tools, tool_guide=tools.format.guide)
+            yield Setup(tools.format.read, lambda *_: tools, tool_guide=tools.format.guide)
     elif settings.max_turns > 1:
         async with Scorer(dataclasses.replace(settings, rewards=settings.rewards[:1], reward_weights=None)) as judge:
             yield Setup(
-                read, lambda prompt: Retry(prompt, judge, settings.max_turns, chat.encode), scores_last_turn=True
+                read,
+                lambda prompt, episode: Retry(prompt, episode, judge, settings.max_turns, chat.encode),
+                scores_last_turn=True,
             )
     else:
         yield Setup(read)
@@ -69,6 +72,7 @@ class Retry:
     """Tells the model that it was wrong, for as long as the first reward gives less than 1."""
 
     prompt: Prompt
+    episode: Trajectory
     judge: Scorer
     turns_left: int
     encode: Callable[[list[str]], list[list[int]]]
@@ -79,7 +83,8 @@ class Retry:
             return None
         text = messages[-1]["content"]
         completion = text if isinstance(self.prompt.content, str) else messages[-1:]
-        attempt = Trajectory(self.encode([text])[0], [], [], [], completion=completion)  # only judged, never trained
+        # It is only judged, never trained on.
+        attempt = Trajectory(self.encode([text])[0], [], [], [], completion=completion, parts=self.episode.parts)
         await self.judge.score(Group(self.prompt, [attempt]), 0)
         return [{"role": "user", "content": WRONG}] if attempt.reward is not None and attempt.reward < 1 else None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from grpo.engines.protocol import Completion
 from grpo.rewards.protocol import ENVIRONMENT
-from grpo.tasks.chat import Chat
+from grpo.tasks.chat import OPENING, Chat
 from grpo.tasks.environments import Setup
 from grpo.tasks.protocol import Sample
 from grpo.trajectory import Message, Prompt, Trajectory
@@ -21,15 +21,16 @@ class Player:
     async def play(self, prompt: Prompt, sample: Sample) -> Trajectory:
         episode = Trajectory([], [], [], [])
         messages: list[Message] = []
-        environment = self.setup.begin(prompt) if self.setup.begin else None
-        reward = self.setup.unfinished_reward
+        environment = self.setup.begin(prompt, episode) if self.setup.begin else None
+        reward, start = self.setup.unfinished_reward, prompt.turn_start
         for turn in range(self.max_turns):
             room = min(self.max_tokens, self.budget - len(episode.ids))
             completion = await sample(prompt.ids + episode.ids, room, turn)
             _add_sampled(episode, completion)
             stopped = completion.finish == "stop"
             said = completion.ids[:-1] if stopped else completion.ids
-            messages.append(self.setup.read(said))
+            messages.append(self.setup.read(said, start))
+            episode.parts = self.chat.split(said, messages[-1]["content"], start)
             if environment is None:
                 break
             replies = await environment.step(messages)
@@ -45,10 +46,11 @@ class Player:
             episode.ids += between
             episode.sampled += [False] * len(between)
             messages += replies
+            start = self.chat.turn_start([*OPENING, {"role": "assistant", "content": "?"}, *replies])
         if reward is not None:
             episode.rewards[ENVIRONMENT] = reward
         shown = episode.ids[:-1] if stopped else episode.ids
-        episode.text = self.chat.decode(shown, special=len(messages) > 1)
+        episode.text = self.chat.decode(shown, special=True) if len(messages) > 1 else messages[0]["content"]
         scored = messages[-1:] if self.setup.scores_last_turn else messages
         episode.completion = messages[-1]["content"] if isinstance(prompt.content, str) else scored
         return episode

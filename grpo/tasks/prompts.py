@@ -16,12 +16,13 @@ from grpo.rewards.calling import canonical
 from grpo.tasks.chat import Chat
 from grpo.tasks.settings import TaskSettings
 from grpo.tasks.table import ABSENT, Table, as_text, lookup
-from grpo.trajectory import Message, Prompt
+from grpo.trajectory import Message, Prompt, wording
 
 log = logging.getLogger(__name__)
 
 PLACEHOLDER = re.compile(r"\{(\{[^{}]*\})\}|\{([A-Za-z_][\w. -]*)\}")
 SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content)\1""")
+UNFINISHED = re.compile(r"(?:[:,=(\[{]|<\w+>|```\w+|^)\Z")  # no whole reply ends so
 
 
 class Prompts:
@@ -35,6 +36,7 @@ class Prompts:
         self.kept = array("q")  # the row of each prompt
         self.longest = 0
         long: list[int] = []
+        self._replied: list[int] = []  # rows that may end in a whole reply
         rows = (row for row in range(len(table.rows)) if not _blank(self._prompts[row]))
         while batch := list(itertools.islice(rows, 1024)):
             for row, ids in zip(batch, chat.encode_prompts([self._render(row) for row in batch]), strict=True):
@@ -46,6 +48,7 @@ class Prompts:
                 self.kept.append(row)
                 self.longest = max(self.longest, len(ids))
         self._count_dropped([row for row, prompt in enumerate(self._prompts) if _blank(prompt)], long)
+        self._warn_of_replies()
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -53,16 +56,15 @@ class Prompts:
     def prompt(self, index: int) -> Prompt:
         row = self.kept[index]
         ids = self._ids[self._ends[index] : self._ends[index + 1]].tolist()
-        return Prompt(ids, copy.deepcopy(self._content(row)), copy.deepcopy(self.columns(row)), row)
+        start = self._chat.turn_start(self._shown(row))
+        return Prompt(ids, copy.deepcopy(self._content(row)), copy.deepcopy(self.columns(row)), row, start)
 
     def columns(self, row: int) -> dict[str, Any]:
         return {name: None if values[row] is ABSENT else values[row] for name, values in self._columns.items()}
 
     def identity(self, index: int) -> bytes:
         """Equal for prompts that differ only in case or spacing."""
-        content = self._content(self.kept[index])
-        text = content if isinstance(content, str) else " ".join(str(message["content"]) for message in content)
-        return hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=12).digest()
+        return hashlib.blake2b(wording(self._content(self.kept[index])).encode(), digest_size=12).digest()
 
     def records(self) -> Iterator[bytes]:
         """What a fingerprint covers. Not the ids, since some templates write today's date."""
@@ -98,8 +100,14 @@ class Prompts:
         """The prompt in the row's own form, text or messages, with the template around the user's last words."""
         prompt = as_text(self._prompts[row])
         if isinstance(prompt, str) and not SAVED_MESSAGES.match(prompt):
-            return self._fill(prompt, row)
-        messages = self._with_system(_messages(prompt, self._settings.prompt_field))
+            if not self._settings.as_messages:
+                return self._fill(prompt, row)
+            prompt = [{"role": "user", "content": prompt}]
+        messages = _messages(prompt, self._settings.prompt_field)
+        while self._settings.last_reply == "drop" and messages[-1]["role"] == "assistant":
+            if not (messages := messages[:-1]):
+                raise UserError("it has only assistant messages, so task.last_reply=drop leaves no prompt.")
+        messages = self._with_system(messages)
         for message in reversed(messages):
             if message["role"] == "user":
                 message["content"] = self._fill(message["content"], row)
@@ -122,20 +130,37 @@ class Prompts:
         rest = messages[messages[0]["role"] == "system" :]
         return [{"role": "system", "content": self._settings.system_prompt}, *rest]
 
+    def _shown(self, row: int) -> list[Message]:
+        """The messages that the model sees."""
+        content = self._content(row)
+        messages = self._with_system([{"role": "user", "content": content}]) if isinstance(content, str) else content
+        if self._tool_guide:  # in a user's message, since not every template has a system role
+            first = next((message for message in messages if message["role"] == "user"), messages[0])
+            first["content"] = f"{self._tool_guide}\n\n{first['content']}"
+        return messages
+
     def _render(self, row: int) -> str:
         try:
-            content = self._content(row)
-            messages = (
-                self._with_system([{"role": "user", "content": content}]) if isinstance(content, str) else content
-            )
-            if self._tool_guide:  # in a user's message, since not every template has a system role
-                first = next((message for message in messages if message["role"] == "user"), messages[0])
-                first["content"] = f"{self._tool_guide}\n\n{first['content']}"
+            messages = self._shown(row)
+            last = messages[-1]
+            if last["role"] == "assistant" and (
+                "tool_calls" in last or not UNFINISHED.search(last["content"].rstrip()[-40:])
+            ):
+                self._replied.append(row)
             text = self._chat.render(messages)
             text.encode()  # JSON can spell half a character, which no tokenizer takes
         except (UserError, ValueError, RecursionError) as error:
             raise UserError(f"{self.table.where(row)}: {error}") from None
         return text
+
+    def _warn_of_replies(self) -> None:
+        if self._replied and self._settings.last_reply is None:
+            first, count = self._replied[0], f"{len(self._replied)} of {len(self.table.rows)}"
+            log.warning(
+                "%s rows end in an assistant message, which the model will read and continue; the first is %s: %.100r. "
+                "If these are whole replies, set task.last_reply=drop. If they are beginnings, set it to continue.",
+                *(count, self.table.where(first), self._shown(first)[-1]["content"]),
+            )
 
     def _count_dropped(self, empty: list[int], long: list[int]) -> None:
         limit = f"longer than task.max_prompt_tokens={self._settings.max_prompt_tokens}"

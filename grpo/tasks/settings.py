@@ -28,10 +28,19 @@ class TaskSettings:
     system_prompt: str | None = setting(None, "A system message to put before each prompt, in place of its own.")
     prompt_template: str = setting("{prompt}", "Text around each prompt; {name} stands for that column.")
     chat: bool = setting(True, "Use the model's chat template, if it has one; false sends plain text.")
+    as_messages: bool = setting(False, "Give rewards chat messages even where a row's prompt is text.")
+    last_reply: str | None = setting(
+        None,
+        "For a row that ends in an assistant message: continue it, or drop it and answer anew. null continues, "
+        "with a warning.",
+        choices=("continue", "drop"),
+    )
     template_args: dict[str, Any] = setting({}, "Arguments of the chat template, such as enable_thinking.")
     max_prompt_tokens: int = setting(1024, "Longer prompts are dropped and counted, never cut.", at_least=1)
     shuffle: bool = setting(True, "Take the training prompts in a new seeded order in each epoch.")
-    rewards: list[Any] = setting([], "Reward functions: package.module.fn, path/to/file.py:fn or a _target_ mapping.")
+    rewards: list[Any] = setting(
+        [], "Each is package.module.fn, path/to/file.py:fn, a _target_ mapping, or a reward model's name or folder."
+    )
     reward_weights: list[float] | None = setting(None, "One weight per reward; null is 1 for each.")
     reward_timeout: float = setting(60.0, "Seconds for one reward on one group.", above=0, may_change=True)
     reward_concurrency: int = setting(4, "The most calls at once, for each reward.", at_least=1, may_change=True)

@@ -52,7 +52,7 @@ async def load_task(settings: TaskSettings, rows: Any, model: Path, max_tokens: 
         train, held = split(sets[0], sets[1] if len(sets) > 1 else None, settings)
         count, budget = settings.max_turns, settings.episode_tokens(max_tokens)
         context = _context(max(prompts.longest for prompts in sets), budget, settings, chat)
-        log.info("Task %s: %d training and %d evaluation prompts.", settings.name, len(train), len(held))
+        log.info("Task %s: %d training prompts.", settings.name, len(train))
         player = Player(chat, setup, count, max_tokens, budget)
         yield LoadedTask(train, held, chat.stop_ids, context, digest.hexdigest(), player)
 

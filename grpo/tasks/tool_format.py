@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo.errors import UserError
-from grpo.rewards.text import without_thinking
+from grpo.rewards.reasoning import THINK
 from grpo.tasks.chat import MARK, OPENING, Chat
 from grpo.trajectory import Message
 
@@ -36,9 +36,9 @@ class ToolFormat:
             self.guide = f"You can use these tools:\n{listed}\nTo use one, write:\n{EXAMPLE}"
             log.info("This model's chat template has no tools, so each prompt describes them.")
 
-    def read(self, ids: Sequence[int]) -> Message:
+    def read(self, ids: Sequence[int], start: str) -> Message:
         message: Message = {"role": "assistant", "content": self._chat.decode(ids)}
-        if calls := self._calls(self._chat.decode(ids, special=True)):
+        if calls := self._calls(self._chat.decode(ids, special=True), start):
             message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
         return message
 
@@ -52,9 +52,10 @@ class ToolFormat:
         # Many templates insist that the user and the model take turns.
         return messages if self._native else [{"role": "user", "content": "\n".join(m["content"] for m in messages)}]
 
-    def _calls(self, text: str) -> list[dict[str, Any]]:
+    def _calls(self, text: str, start: str = "") -> list[dict[str, Any]]:
         """Each has a name and arguments. The name is empty for an attempt that cannot be read."""
-        text = without_thinking(text)
+        for marks in dict.fromkeys([self._chat.marks, THINK]):
+            text = marks.without_thought(text, start)
         try:
             if self._native and getattr(self._chat.tokenizer, "response_template", None):
                 parsed = self._chat.tokenizer.parse_response(text, prefix="", tools=self._chat.tools)

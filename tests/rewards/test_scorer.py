@@ -11,6 +11,7 @@ import pytest
 
 from grpo.errors import UserError
 from grpo.rewards.scorer import Scorer
+from grpo.stopping import SIGNALS
 from grpo.tasks.settings import TaskSettings
 from grpo.trajectory import Group, Prompt, Trajectory
 from tests.commands import ROOT
@@ -130,7 +131,7 @@ async def test_calls_overlap_up_to_the_cap_leave_the_loop_free_and_survive_signa
     async with Scorer(settings("gated", reward_concurrency=2)) as scorer:
         scoring = asyncio.gather(*(scorer.score(samples, 0) for samples in groups))
         running = await workers(tmp_path, 2)
-        for number in signal.SIGINT, signal.SIGUSR2, signal.SIGTERM:
+        for number in {*SIGNALS, signal.SIGHUP}:
             os.killpg(running[0].pid, number)
         (tmp_path / "go").touch()
         await scoring

@@ -1,11 +1,14 @@
 """Rewards, tools and environments as a user would write them."""
 
 import asyncio
+import json
 import os
 import re
 import sys
 import time
 from pathlib import Path
+
+from grpo.rewards import numeric_answer
 
 
 def length(completions, **kwargs):
@@ -78,6 +81,20 @@ def verified(completions, answer, **kwargs):
     from math_verify import parse, verify
 
     return [verify(parse(right), parse(given)) for given, right in zip(completions, answer, strict=True)]
+
+
+def shows_split(completions, completion_reasoning, completion_answers, reasoning_well_formed, log_extra):
+    rows = zip(completions, completion_reasoning, completion_answers, reasoning_well_formed, strict=True)
+    log_extra("split", [json.dumps(row) for row in rows])
+    return [0] * len(completions)
+
+
+def spelled_numbers(completions, **kwargs):
+    return numeric_answer(completions=[text.replace("seven", "7") for text in completions], **kwargs)
+
+
+def reads_messages(prompts, completions, **kwargs):
+    return [len(prompt) + len(reply[0]["content"]) for prompt, reply in zip(prompts, completions, strict=True)]
 
 
 class Scaled:
