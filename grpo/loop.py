@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 
-from grpo.errors import GrpoError, ProofError, Stopped
+from grpo.errors import GrpoError, ProofError, Stopped, UserError
 from grpo.learner.learner import Learner
 from grpo.learner.saver import Saver
 from grpo.rollout.batches import Batch, Rollouts
 from grpo.rollout.evaluation import Evaluator
-from grpo.rollout.statistics import SignalWatch
+from grpo.rollout.statistics import NO_REWARDS, SignalWatch
 from grpo.stopping import Interrupted, Stop
 from grpo.sync.weight_sync import WeightSync
+from grpo.tracking.records import METRICS, oldest_first
 from grpo.tracking.tracker import Tracker
 from grpo.trajectory import Metrics
 
@@ -30,6 +31,7 @@ class Loop:
     unlogged: Batch | None  # the newest step, from its update until it is evaluated and in the records
 
     async def run(self) -> None:
+        self.evaluator.announce()
         try:
             await self._close_step()
             await self._train()
@@ -42,8 +44,18 @@ class Loop:
             if self.learner.intact and self.learner.version > 0 and not doubted:
                 await self._checkpoint()
             raise
+        self._check_scored()
         if self.steps:
             await self.saver.export("final")
+
+    def _check_scored(self) -> None:
+        """A run without a single reward has not finished. The records also know of the steps before a resume."""
+        mean, missing = ("reward/mean", "reward/missing") if self.steps else ("eval/reward", "eval/missing")
+        scored = {
+            record.get(mean) is not None for record in oldest_first(self.saver.folder / METRICS) if missing in record
+        }
+        if scored == {False}:
+            raise UserError(f"Every reward of this run is missing, so it has no result. {NO_REWARDS}")
 
     async def _train(self) -> None:
         watch, sampler = SignalWatch(), self.rollouts.sampler
@@ -65,6 +77,7 @@ class Loop:
                 watch.see(batch.groups, batch.metrics)
                 await self._close_step()
                 self.learner.check_progress()
+                watch.check()
 
     async def _close_step(self) -> None:
         if self.unlogged is None:

@@ -1,18 +1,24 @@
 """Scoring the policy on held-out prompts."""
 
+import functools
+import logging
 import math
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from grpo.errors import ProofError
+from grpo.rewards.protocol import ENVIRONMENT
 from grpo.rollout.batches import Batch
 from grpo.rollout.plan import derive_seed
 from grpo.rollout.sampler import Sampler, Sampling
 from grpo.rollout.settings import EvalSettings
 from grpo.rollout.statistics import known_rewards, sample_metrics
-from grpo.trajectory import Group, Metrics
+from grpo.trajectory import Group, Metrics, wording
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,43 +30,78 @@ class Evaluator:
     def is_due(self, step: int, steps: int) -> bool:
         return self.settings.every > 0 and (step % self.settings.every == 0 or step == steps)
 
+    def announce(self) -> None:
+        if self.settings.every:
+            count, held = self._count(), len(self.sampler.task.eval)
+            rest = f", of {held} held out; eval.max_prompts=null takes all" if count < held else ""
+            log.info("Using %d evaluation prompts%s.", count, rest)
+
+    def _count(self) -> int:
+        held = len(self.sampler.task.eval)
+        return min(held, self.settings.max_prompts or held)
+
     async def evaluate(self, version: int) -> Batch:
         """With the same seeds each time, so that a change in the score comes from the weights."""
         began, settings, rows = time.perf_counter(), self.settings, self.sampler.task.eval
-        count = min(len(rows), settings.max_prompts or len(rows))
-        prompts = [(rows[index], derive_seed(self.seed, "eval", index)) for index in range(count)]
+        prompts = [(rows[index], derive_seed(self.seed, "eval", index)) for index in range(self._count())]
         groups = await self.sampler.groups(
             prompts, Sampling(settings.samples, settings.temperature, settings.top_p), version
         )
         if other := {v for group in groups for t in group.trajectories for v in t.versions} - {version}:
             raise ProofError(f"The evaluation of weight version {version} was answered by versions {sorted(other)}.")
         metrics = {f"eval/{name}": value for name, value in evaluation_metrics(groups).items()}
+        if "eval/reward" not in metrics:
+            log.warning("The evaluation at step %d has no score: every reward is missing.", version)
         return Batch(groups, metrics | {"time/eval": time.perf_counter() - began})
 
 
 def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
     metrics = {name: value for name, value in sample_metrics(groups).items() if not name.startswith("reward/")}
     metrics |= {"prompts": len(groups), "missing": sum(t.reward is None for g in groups for t in g.trajectories)}
-    means = [fmean(rewards) for group in groups if (rewards := known_rewards(group))]
+    problems = _problems(groups)
+    means = _per_problem(problems, lambda group: fmean(rewards) if (rewards := known_rewards(group)) else None)
     if means:
         metrics["reward"] = fmean(means)
-    if len(means) > 1:  # over prompts, since the samples of one prompt are not independent
+    if len(means) > 1:  # over problems, since neither the samples of a prompt nor its copies are independent
         metrics["reward_ci95"] = 1.96 * stdev(means) / math.sqrt(len(means))
-    return metrics | _pass_at_k(groups)
+    return metrics | {"problems": len(problems)} | _pass_at_k(problems)
 
 
-def _pass_at_k(groups: Sequence[Group]) -> Metrics:
+def _problems(groups: Sequence[Group]) -> list[list[Group]]:
+    """Groups whose prompts have the same wording and the same answer are copies of one problem."""
+    problems = defaultdict(list)
+    for place, group in enumerate(groups):
+        answer = wording(str(group.prompt.columns.get("answer")))
+        problems[wording(group.prompt.content) or place, answer].append(group)
+    return list(problems.values())
+
+
+def _per_problem(problems: list[list[Group]], measure: Callable[[Group], float | None]) -> list[float]:
+    """The mean over each problem's copies, where `measure` gives any a value."""
+    measured = ([value for group in copies if (value := measure(group)) is not None] for copies in problems)
+    return [fmean(values) for values in measured if values]
+
+
+def _pass_at_k(problems: list[list[Group]]) -> Metrics:
     """The unbiased estimate of Chen et al. (2021). A sample passes if its first reward is at least 1."""
-    samples = len(groups[0].trajectories)
+    samples = len(problems[0][0].trajectories)
     if samples == 1:
         return {}
-    names = (name for group in groups for t in group.trajectories for name in t.rewards)
-    first = next((name for name in names if "/" not in name), "")  # the others are what rewards logged
-    firsts = [[t.rewards.get(first) for t in group.trajectories] for group in groups]
-    failures = [[value < 1 for value in values if value is not None] for values in firsts]
+    first = _first_reward([group for copies in problems for group in copies])
     metrics = {}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        chances = [1 - math.comb(sum(failed), k) / math.comb(len(failed), k) for failed in failures if len(failed) >= k]
-        if chances:
+        if chances := _per_problem(problems, functools.partial(_chance, first, k)):
             metrics[f"pass_at_{k}"] = fmean(chances)
     return metrics
+
+
+def _first_reward(groups: Sequence[Group]) -> str:
+    """The first of task.rewards, which every sample lists in their order; without any, the environment's."""
+    # Only some samples may have the environment's reward, and what rewards logged, whose names have a slash.
+    listed = ([n for n in t.rewards if n != ENVIRONMENT and "/" not in n] for g in groups for t in g.trajectories)
+    return min((names[0] for names in listed if names), default=ENVIRONMENT)
+
+
+def _chance(reward: str, k: int, group: Group) -> float | None:
+    failed = [value < 1 for t in group.trajectories if (value := t.rewards.get(reward)) is not None]
+    return 1 - math.comb(sum(failed), k) / math.comb(len(failed), k) if len(failed) >= k else None

@@ -4,9 +4,14 @@ import logging
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
+from grpo.errors import UserError
 from grpo.trajectory import Group, Metrics
 
 log = logging.getLogger(__name__)
+
+NO_REWARDS = (
+    "Check that task.rewards apply to this data and give finite numbers; run.log shows the rewards that failed."
+)
 
 
 def known_rewards(group: Group) -> list[float]:
@@ -42,14 +47,21 @@ def staleness_metrics(groups: Sequence[Group], version: int) -> Metrics:
 
 
 class SignalWatch:
-    """Warns when many steps in a row teach nothing."""
+    """Warns when many steps in a row teach nothing, and ends a run whose rewards stay missing."""
 
     STEPS = 5
+    PROMPTS = 100  # fewer could lack a reward by chance, where rewards apply to only some rows
 
     def __init__(self) -> None:
         self._quiet = 0
+        self._unscored: list[int] = []  # the number of prompts in each step since the last reward
+
+    def check(self) -> None:
+        if len(self._unscored) >= self.STEPS and sum(self._unscored) >= self.PROMPTS:
+            raise UserError(f"Every reward of the last {len(self._unscored)} steps is missing. {NO_REWARDS}")
 
     def see(self, groups: Sequence[Group], metrics: Metrics) -> None:
+        self._unscored = [] if any(map(known_rewards, groups)) else [*self._unscored, len(groups)]
         quiet = metrics["zero_advantage_share"] == 1 or not metrics["tokens/trained"]
         self._quiet = self._quiet + 1 if quiet else 0
         if self._quiet == self.STEPS or (self._quiet and self._quiet % (10 * self.STEPS) == 0):

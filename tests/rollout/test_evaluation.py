@@ -1,6 +1,9 @@
+import itertools
+import logging
+
 import pytest
 
-from grpo.errors import ProofError
+from grpo.errors import ProofError, UserError
 from grpo.rollout.evaluation import Evaluator, evaluation_metrics
 from grpo.rollout.settings import EvalSettings
 from grpo.rollout.statistics import SignalWatch
@@ -62,3 +65,48 @@ def test_five_steps_in_a_row_without_signal_warn_with_the_cause(caplog, groups, 
     assert not caplog.text
     watch.see(groups, {"zero_advantage_share": 1, "tokens/trained": 0})
     assert cause in caplog.text
+
+
+def scored(*rewards, content="", answer=None):
+    samples = [Trajectory([1], [True], [-1.0], [0], rewards=named, reward=named.get("main", 0)) for named in rewards]
+    return Group(Prompt([1], content, {"answer": answer}), samples)
+
+
+def test_pass_at_k_takes_the_first_of_the_tasks_rewards_in_any_order_of_the_samples():
+    right, unfinished = {"main": 1.0, "format": 0.0}, {"environment": 0.0, "main": 0.0, "format": 1.0}
+    for order in itertools.permutations([right, right, unfinished]):
+        assert evaluation_metrics([scored(*order)])["pass_at_1"] == pytest.approx(2 / 3)
+    assert evaluation_metrics([scored({}, {"environment": 1.0}, {"environment": 0.0})])["pass_at_1"] == 0.5
+
+
+def test_copies_of_a_problem_count_once():
+    def problem(content, reward, answer=None):
+        return scored({"main": reward}, {"main": reward}, content=content, answer=answer)
+
+    distinct = [problem("Add 1", 1), problem("Add 2", 0), problem("Guess", 0, answer=1), problem("Guess", 1, answer=2)]
+    once, copied = evaluation_metrics(distinct), evaluation_metrics(distinct + [problem("add  1", 1)] * 20)
+    assert (copied["reward"], copied["pass_at_1"]) == (0.5, 0.5)
+    assert copied["reward_ci95"] == once["reward_ci95"] == pytest.approx(1.96 * (1 / 3) ** 0.5 / 2)
+    assert (copied["prompts"], copied["problems"]) == (24, 4)
+    assert "reward_ci95" not in evaluation_metrics([problem("Add 1", 1), problem("Add 1", 0)])
+
+
+@pytest.mark.parametrize(("most", "every", "count"), [(5, 1, 5), (None, 1, 7), (64, 1, 7), (5, 0, None)])
+async def test_the_announced_number_of_prompts_is_the_one_evaluated(caplog, most, every, count):
+    caplog.set_level(logging.INFO)
+    evaluator = Evaluator(World().rollouts().sampler, EvalSettings(every=every, max_prompts=most), 0)
+    evaluator.announce()
+    assert f"Using {count} evaluation prompts" in caplog.text if every else not caplog.text
+    assert not every or len((await evaluator.evaluate(0)).groups) == count
+
+
+@pytest.mark.parametrize(("prompts", "steps"), [(500, 5), (10, 10)])
+def test_rewards_that_stay_missing_end_the_run(prompts, steps):
+    watch, metrics = SignalWatch(), {"zero_advantage_share": 1, "tokens/trained": 0}
+    missing = [group(None, None)] * prompts
+    for groups in [missing] * (steps - 1) + [[*missing, group(0, None)]] + [missing] * (steps - 1):
+        watch.see(groups, metrics)
+        watch.check()
+    watch.see(missing, metrics)
+    with pytest.raises(UserError, match=f"Every reward of the last {steps} steps is missing"):
+        watch.check()
