@@ -9,6 +9,7 @@ from grpo.config.keys import target
 from grpo.config.schema import Config
 from grpo.models.files import fetch
 from grpo.rewards.loading import load_with_arguments
+from grpo.rewards.model import as_mapping, fetch_reward_model, is_reward_model
 from grpo.tasks.data import pin
 
 
@@ -24,6 +25,9 @@ def prefetch(configs: Sequence[Config]) -> None:
         if config.lora.init_from:
             fetch_once(config.lora.init_from, key="lora.init_from", marker="adapter_config.json")
         if (typed := repr(config.task)) not in tasks:
+            for reward in map(as_mapping, config.task.rewards):
+                if isinstance(reward, dict) and is_reward_model(reward) and "name" in reward:
+                    fetch_reward_model(reward["name"], reward.get("revision"))
             tasks[typed] = pin(config.task)
             # Finds a broken file before the wait in the queue, and lets a task of the user's fill its own cache.
             target(config.task._target_, "task")(tasks[typed], config.seed)

@@ -27,3 +27,10 @@ def test_a_misspelt_name_in_any_point_is_refused_before_anything_is_fetched(monk
     setattr(getattr(configs[1], section), name, value)
     with pytest.raises(UserError, match=f"{key}: json has no function or class 'laods'"):
         prefetch(configs)
+
+
+def test_a_reward_model_is_fetched_before_the_wait_in_the_queue(tiny, tmp_path):
+    config = Config()
+    config.model.name, config.task.rewards = str(tiny()), [str(tmp_path)]
+    with pytest.raises(UserError, match=r"task\.rewards=.* needs config\.json"):
+        prefetch([config])
