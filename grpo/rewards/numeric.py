@@ -27,6 +27,7 @@ EQUALS = re.compile(r"=|\b(?:is|equals|makes|gives)\b")
 SENTENCE_END = re.compile(r"\n|[.!?](?:\s|$)|\b(?:because|since|which)\b|, ")
 # A first number of which NUMBER would read only a part: 12,5 or 1 000, or one with a fraction sign or foreign digits.
 UNCLEAR = re.compile(r"\D*+[0-9]*+(?:,[0-9]{3}(?!\d))*+(?:\.[0-9]+)?+(?:[ ,'_]?\d|[\u00bc-\u00be\u2150-\u215e])")
+SPREADSHEET = re.compile(r"#DIV/0!|Err:\d+|[\d.,]+-")  # errors that hold a digit, and a minus after its number
 HEDGE = re.compile(r"^not\b|\d[ $*,]{0,4}(?:or|to|[-+*x/])[ $*]{1,4}-?\d")
 
 
@@ -58,6 +59,8 @@ def _after_hashes(value: Any) -> str:
 def reference(value: Any) -> Fraction | None:
     """The number in a reference, which either marks its final answer or holds just one number."""
     text = _plain(written(value))
+    if SPREADSHEET.fullmatch(text.strip()):
+        return None
     marks = list(MARKER.finditer(text)) or list(PHRASE.finditer(text))
     if not re.search("[0-9]", text.rpartition("####")[2]) or UNCLEAR.match(text, marks[-1].end() if marks else 0):
         return None

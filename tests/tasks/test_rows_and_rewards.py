@@ -13,6 +13,7 @@ from tests.tasks.build import CODE, Script, settings, task_on, text_of
 READS_MESSAGES = [f"{CODE}:reads_messages"]
 UNREADABLE = ["", None, "1 000", "\uff11\uff12", "3 * 4\n#### 1 000", "3 * 4\n#### \uff11\uff12", "3 eggs\n#### "]
 NOT_NUMBERS = [*UNREADABLE, "12,5", "#### 12,5", "The answer is 1.000,5", "1\uff12", "2\u00bd", "#### 1'000"]
+NOT_NUMBERS += ["#DIV/0!", "Err:502", "3-"]
 
 
 def rows_with(answers):
