@@ -31,11 +31,12 @@ class Precision:
     least: float  # assumed even if less is measured, since noise depends on the text and grows with training
     most: float
     share: float  # of a perturbation's effect that may be noise too, since a damaged model amplifies rounding
+    margin: float  # the most by which a step's gap may exceed the measured noise
 
 
-FLOAT32 = Precision("float32", 2e-4, 0.02, 0.0)
-BFLOAT16 = Precision("bfloat16", 0.03, 0.3, 0.15)
-QUANTIZED = Precision("8-bit", 0.1, 1.5, 0.6)
+FLOAT32 = Precision("float32", 2e-4, 0.02, 0.0, 0.2)
+BFLOAT16 = Precision("bfloat16", 0.03, 0.3, 0.15, 0.2)
+QUANTIZED = Precision("8-bit", 0.1, 1.5, 0.6, 1.0)
 
 
 class Proofs:
@@ -47,7 +48,7 @@ class Proofs:
         usual = QUANTIZED if inference.quantization else FLOAT32 if exact else BFLOAT16
         sharpening = max(1.0, 1 / policy.temperature)  # it multiplies the logits' errors too
         self._precision = replace(usual, least=usual.least * sharpening, most=usual.most * sharpening)
-        self._noise = self._precision.least
+        self._measured = 0.0  # the largest noise of any start
         room = spec.context_tokens - NEW_TOKENS
         lengths = enumerate((LONG_PROMPT, LONG_PROMPT, SHORT_PROMPT))
         self._baseline, self._long, self._short = (Probe(policy, min(length, room), i) for i, length in lengths)
@@ -55,7 +56,7 @@ class Proofs:
     @property
     def bound(self) -> float:
         """The largest `sync/logprob_gap` of a healthy step."""
-        return DRIFT * self._noise
+        return min(DRIFT * max(self._precision.least, self._measured), self._measured + self._precision.margin)
 
     async def prove_route(self, engines: Sequence[Engine], send: Callable[[int], Awaitable[None]], whole: bool) -> None:
         """Sends the policy to measure noise, then a perturbed copy and the policy again, which samples must match.
@@ -71,7 +72,8 @@ class Proofs:
 
         first = await send_and_sample(BASELINE, self._baseline)
         original = await self._baseline.score(first)
-        noise = self._measure_noise(engines, first, original)
+        measured = self._measure_noise(engines, first, original)
+        noise = max(self._precision.least, measured)
         async with self._policy.perturbed(await self._find_scale(first[0], original[0], noise)):
             changed = await send_and_sample(PERTURBED, self._long)
             perturbed = await self._long.score(changed)
@@ -86,7 +88,7 @@ class Proofs:
             self._require_match(engine, "a perturbed policy", gap(seen, perturbed[i]), wider, moved <= allowed)
             stuck = gap(restored, seen) <= allowed
             self._require_match(engine, "the policy", gap(restored, real[len(engines) + i]), allowed, stuck)
-        self._noise = max(self._noise, noise)
+        self._accept_noise(measured)
 
     async def prove_version(self, engines: Sequence[Engine], version: int) -> None:
         for engine, held in zip(engines, await fan_out(engine.version() for engine in engines), strict=True):
@@ -121,7 +123,19 @@ class Proofs:
                     f"{self._precision.name} explains {self._precision.most:g} at most. Likely it serves another "
                     f"model or precision, does not apply the temperature, or did not take the weights. {self._advice()}"
                 )
-        return max(self._precision.least, *gaps)
+        return max(gaps)
+
+    def _accept_noise(self, measured: float) -> None:
+        before, self._measured = self._measured, max(self._measured, measured)
+        if before <= self._precision.margin / 2 < measured:
+            log.warning(
+                "The per-step proof is weak: engine and learner already differ by %.2g in %s, so only a "
+                "sync/logprob_gap over %.2g stops the run, and a lost update may stay below that. "
+                "Sample and train in a higher precision, or watch that metric for a climb.",
+                measured,
+                self._precision.name,
+                self.bound,
+            )
 
     async def _find_scale(self, group: Group, original: list[float], noise: float) -> float:
         """The gentlest perturbation whose effect is so large that the original weights could not match it."""

@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -154,3 +155,22 @@ async def test_other_families_and_temperatures_raise_no_false_alarm(tiny, tmp_pa
         join(learner, *embedded(tiny(family), tmp_path, "adapter", precision)) as run,
     ):
         assert GAP in await run.sync.check({})
+
+
+@pytest.mark.parametrize(("noise", "temperature"), [(0.0, 1.0), (0.25, 1.0), (0.25, 0.5)])
+async def test_in_bfloat16_a_noisy_start_warns_and_the_bound_stays_near_the_noise(
+    tiny, tmp_path, caplog, noise, temperature
+):
+    engine, inference, spec = embedded(tiny(), tmp_path, "adapter", "bfloat16")
+    generate = engine.generate
+
+    async def noisy(request):
+        completion = await generate(request)
+        return replace(completion, logprobs=[value - noise for value in completion.logprobs])
+
+    engine.generate = noisy
+    async with make_learner(tiny(), temperature=temperature) as learner, join(learner, engine, inference, spec) as run:
+        assert ("per-step proof is weak" in caplog.text) == bool(noise)
+        assert await run.sync.check({GAP: noise + 0.1, "sync/gap_tokens": 300}) == {}
+        with pytest.raises(ProofError, match="over the bfloat16 bound"):
+            await run.sync.check({GAP: noise + 0.25, "sync/gap_tokens": 300})
