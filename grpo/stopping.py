@@ -10,7 +10,12 @@ from types import FrameType
 
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those to handle. `nohup` starts a program with SIGHUP ignored, and it must then outlive its terminal."""
+    return [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 class Interrupted(Exception):
@@ -39,7 +44,7 @@ class Stop:
             elif number == self._cause == signal.SIGINT:
                 os._exit(128 + number)
 
-        previous = {number: signal.signal(number, handle) for number in SIGNALS}
+        previous = {number: signal.signal(number, handle) for number in stop_signals()}
         # Any thread may get the signal. This wakes the main one, which alone runs handlers.
         loop.add_signal_handler(signal.SIGURG, lambda: None)
         try:

@@ -1,5 +1,6 @@
 """One run, as each of its processes sees it: taking a rank, training, and ending with the right words and code."""
 
+import errno
 import os
 import pickle
 import signal
@@ -18,7 +19,7 @@ from filelock import FileLock, Timeout
 from grpo.cluster import slurm
 from grpo.config.schema import Config
 from grpo.errors import GrpoError, Stopped
-from grpo.stopping import SIGNALS
+from grpo.stopping import SIGNALS, stop_signals
 from grpo.tracking import closing, terminal
 from grpo.tracking.files import RUN_LOCK
 from grpo.tracking.redaction import redact
@@ -43,9 +44,10 @@ class Job:
 
     def record_failure(self, error: str) -> None:
         """Unless the failure was that another process trains in this folder, whose records must stay."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with suppress(Timeout), FileLock(self.folder / RUN_LOCK, timeout=0):
-            closing.record_failure(self.folder, error, self.config.mlflow)
+        with suppress(Timeout, OSError):  # a full disk may be the failure
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / RUN_LOCK, timeout=0):
+                closing.record_failure(self.folder, error, self.config.mlflow)
 
     def forget_failure(self) -> None:
         """Before each launch, because a run keeps the first cause that it is given."""
@@ -66,10 +68,25 @@ def interrupt(number: int, _frame: object) -> NoReturn:
 
 
 @contextmanager
+def _explaining_a_full_disk() -> Iterator[None]:
+    """Any write can find the disk full, and where it happened is no help to the user."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise GrpoError(
+            f"Could not write a file: {error}\n"
+            "Check the free space and the quota of the run folder and of the temporary folder, then run again."
+        ) from error
+
+
+@contextmanager
 def explained_exit() -> Iterator[None]:
     """Ends the process without a traceback if the failure explains itself."""
     try:
-        yield
+        with _explaining_a_full_disk():
+            yield
     except GrpoError as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
@@ -84,17 +101,19 @@ def execute(job: Job, supervised: bool) -> None:
         for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):  # some other launcher's
             os.environ.pop(key, None)
     rank = int(os.environ.get("RANK", 0))
-    for number in SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN if rank else interrupt)
     try:
-        job.train(job.config, job.folder)
+        with _explaining_a_full_disk():
+            job.train(job.config, job.folder)
     except (Stopped, StoppedIdle) as stop:
         if not rank:
             _stop(job, stop)
     except Exception as error:
         cause = redact(describe(error), asdict(job.config))
         if rank:  # rank 0 holds the folder, and will only see a broken connection or a signal
-            closing.record_failure(job.folder, f"rank {rank}: {cause}", replace(job.config.mlflow, enabled=False))
+            with suppress(OSError):
+                closing.record_failure(job.folder, f"rank {rank}: {cause}", replace(job.config.mlflow, enabled=False))
         elif supervised:
             job.record_failure(cause)
         if os.environ.get("HYDRA_FULL_ERROR") == "1":

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from grpo.cluster.job import Job
-from grpo.stopping import SIGNALS
+from grpo.stopping import stop_signals
 
 # -P keeps the working folder off the path, where a user's file could hide a package.
 ENTRY = ("-P", "-c", "from grpo.cluster.job import local_process; local_process()")
@@ -78,7 +78,7 @@ def _passing_signals_on() -> Iterator[list[int]]:
             with suppress(psutil.NoSuchProcess):
                 child.send_signal(number)
 
-    before: dict[int, Callable | int | None] = {number: signal.signal(number, pass_on) for number in SIGNALS}
+    before: dict[int, Callable | int | None] = {number: signal.signal(number, pass_on) for number in stop_signals()}
     try:
         yield received
     finally:

@@ -93,7 +93,7 @@ def _feed(folder: Path, starts: int, uri: str) -> bool:
 
 if __name__ == "__main__":
     # Slurm signals every process of a job. This one still has to report how the trainer ended.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.nice(5)
     caught_up = _feed(Path(sys.argv[1]), int(sys.argv[2]), os.environ["MLFLOW_TRACKING_URI"])

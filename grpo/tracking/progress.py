@@ -1,6 +1,5 @@
 """The progress bar, and the summary that closes a run."""
 
-import contextlib
 import shlex
 import statistics
 import sys
@@ -17,7 +16,7 @@ from rich.text import Text
 from grpo.tracking.provenance import ROOT
 from grpo.tracking.records import METRICS, latest_samples, oldest_first, prompt_text
 from grpo.tracking.store import default_uri
-from grpo.tracking.terminal import one_line, say
+from grpo.tracking.terminal import one_line, say, surviving
 from grpo.trajectory import Metrics
 
 
@@ -29,7 +28,7 @@ class Progress:
         self._durations: deque[float] = deque(maxlen=20)
         # Drawn only when a step ends: a timer would write over a debugger's prompt.
         self._live = Live(console=Console(), auto_refresh=False, redirect_stderr=False)
-        self._drawn = sys.stdout.isatty() and not self._live.console.is_dumb_terminal
+        self._drawn = sys.stdout is not None and sys.stdout.isatty() and not self._live.console.is_dumb_terminal
 
     def show(self, step: int, metrics: Metrics) -> None:
         where = f"step {step}/{self._steps}"
@@ -43,39 +42,47 @@ class Progress:
         if self._drawn and self._steps:
             row = Table.grid(padding=(0, 2))
             row.add_row(Text(where), ProgressBar(self._steps, step, width=24), Text("  ".join(facts)))
-            with contextlib.suppress(OSError):
+            with surviving(sys.stdout):
                 self._live.start()
                 self._live.update(row, refresh=True)
         elif facts:
             say("  ".join([where, *facts]))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
+        with surviving(sys.stdout):
             self._live.stop()
 
 
 def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+    return str(timedelta(seconds=round(min(seconds, 1e13))))  # a timedelta holds little more
 
 
 def summary(folder: Path, tracking_uri: str) -> str:
     """Read from the records, so that it covers the steps before a resume too."""
-    evaluated, trained, elapsed, step = [], [], 0.0, 0
+    evaluated, trained, elapsed, step, did_evaluate = [], [], 0.0, 0, False
     for record in oldest_first(folder / METRICS):
         step, elapsed = record["step"], record["time/elapsed"]
-        evaluated += [record["eval/reward"]] if record.get("eval/reward") is not None else []
-        trained += [record["reward/mean"]] if record.get("reward/mean") is not None else []
+        evaluated += [(step, record["eval/reward"])] if record.get("eval/reward") is not None else []
+        trained += [(step, record["reward/mean"])] if record.get("reward/mean") is not None else []
+        did_evaluate |= any(name.startswith("eval/") for name in record)
     rows = {}
-    for name, rewards in (("Eval reward", evaluated), ("Train reward", trained)):
-        if rewards:
-            rows[name] = f"{rewards[0]:.3f}" + (f" -> {rewards[-1]:.3f}" if len(rewards) > 1 else "")
+    for name, rewards, first in (("Eval reward", evaluated, 0), ("Train reward", trained, 1)):
+        if ends := dict(rewards[:1] + rewards[-1:]):
+            # A score without its step is the run's first, on the left, or its last, on the right.
+            plain = (first, step) if len(ends) > 1 else (step,)
+            rows[name] = " -> ".join(f"{value:.3f}" + f" (step {at})" * (at not in plain) for at, value in ends.items())
     for sample in latest_samples(folder, 1):
         rows["Prompt"] = one_line(prompt_text(sample), 200)
         rows["Completion"] = f"{one_line(sample['completion'], 400)}  (reward {number(sample['reward'])})"
     if (folder / "final").exists():
         rows["Model"] = short_path(folder / "final")
     rows |= {"Records": short_path(folder), "MLflow": how_to_open(folder, tracking_uri)}
-    title = f"Finished {step} step{'s' * (step != 1)} in {clock(elapsed)}." if step else "Evaluated, with no training."
+    if step:
+        title = f"Finished {step} step{'s' * (step != 1)} in {clock(elapsed)}."
+    elif did_evaluate:
+        title = "Evaluated, with no training."
+    else:
+        title = "Nothing to do: train.steps=0 and eval.every=0. Raise either."
     return "\n".join(["", title, *(f"  {name:<13} {text}" for name, text in rows.items())])
 
 

@@ -1,13 +1,14 @@
 """What reaches the terminal: grpo's messages and libraries' errors, as text. The rest goes to `run.log`."""
 
 import contextlib
+import errno
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from grpo.tracking.redaction import redact
 
@@ -34,7 +35,7 @@ def attach() -> None:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a model's or a file's text cannot drive the terminal."""
     text = _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # a closed stream is None
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -43,15 +44,26 @@ def one_line(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width // 2]} ... {text[5 - width // 2 :]}"
 
 
-def say(text: str) -> None:
-    # A closed terminal or pipe is no reason to lose a run.
-    with contextlib.suppress(OSError):
-        print(printable(text), flush=True)
+def say(text: str, aside: bool = False) -> None:
+    """An aside goes to standard error, so that it never gets into output that a program reads."""
+    with surviving(stream := sys.stderr if aside else sys.stdout):
+        print(printable(text), file=stream, flush=True)
+
+
+@contextlib.contextmanager
+def surviving(stream: TextIO) -> Iterator[None]:
+    """A closed terminal or pipe is no reason to lose a run."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.EPIPE):  # gone for good, and Python's last flush would fail the process
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextlib.contextmanager
 def logging_to(path: Path, config: Any) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Redacting(config))
     logging.getLogger().addHandler(handler)
     _TERMINAL.config = config
@@ -61,6 +73,13 @@ def logging_to(path: Path, config: Any) -> Iterator[None]:
         logging.getLogger().removeHandler(handler)
         with contextlib.suppress(OSError):
             handler.close()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is explained once, when the records are written, and not with a traceback for each message."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
 
 
 class _Redacting(logging.Formatter):

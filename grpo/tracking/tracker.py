@@ -7,7 +7,7 @@ import logging
 import resource
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,11 @@ class Tracker:
         self._log_file = contextlib.ExitStack()
 
     def __enter__(self) -> "Tracker":
+        with self._writing():
+            self._start()
+        return self
+
+    def _start(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         config = json.loads(json.dumps(redact(self._config), default=str))
         state = self._continued_state(yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -57,15 +62,15 @@ class Tracker:
         state.save(self._folder)
         self._log_file.enter_context(terminal.logging_to(self._folder / "run.log", self._config))
         self._feeder = Feeder(self._folder, self._uri) if self._settings.enabled else None
-        return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         status = _status(error)
         self._progress.close()
         with self._log_file:
             try:
-                self._record_end(status, error)
-            except OSError as failure:
+                with self._writing():
+                    self._record_end(status, error)
+            except GrpoError as failure:
                 if error is None:
                     raise
                 log.warning("Could not record how the run ended: %s", failure)
@@ -78,17 +83,30 @@ class Tracker:
     def tag(self, tags: dict[str, str]) -> None:
         state = self._state()
         state.tags |= redact(tags, self._config)
-        state.save(self._folder)
+        with self._writing():
+            state.save(self._folder)
 
     def log(self, step: int, metrics: Metrics, groups: Sequence[Group] = (), eval_groups: Sequence[Group] = ()) -> None:
         self._elapsed += metrics.get("time/step", 0.0)
         metrics = metrics | _peak_memory() | {"time/elapsed": self._elapsed, "time/unix": time.time()}
-        self._records.append(step, metrics, groups, eval_groups)
+        with self._writing():
+            self._records.append(step, metrics, groups, eval_groups)
         self._progress.show(step, metrics)
 
     def flush(self) -> None:
         """Makes the records durable, so that a checkpoint never holds a step that they lack."""
-        self._records.flush()
+        with self._writing():
+            self._records.flush()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise GrpoError(
+                f"Could not write the records in {self._folder}: {error}\n"
+                "Check the free space there, then run again with the same folder."
+            ) from None
 
     def _state(self) -> RunState:
         # Read anew each time: another rank may have recorded its failure.
@@ -103,7 +121,8 @@ class Tracker:
         return state
 
     def _record_end(self, status: Status, error: BaseException | None) -> None:
-        self._records.flush()
+        if status != "failed":  # the failure may be that the records cannot be written
+            self._records.flush()
         state = self._state()
         state.end(status, redact(describe(error), self._config) if error is not None and status == "failed" else None)
         state.save(self._folder)

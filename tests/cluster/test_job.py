@@ -1,3 +1,4 @@
+import errno
 import logging
 import signal
 from types import SimpleNamespace
@@ -91,3 +92,14 @@ def test_a_point_that_fails_again_before_it_starts_shows_its_new_error(config, t
     config.cluster.name = "slurm"
     with pytest.raises(GrpoError, match="The third error"):
         launch_run(print, config, tmp_path)
+
+
+def test_a_full_disk_is_explained_even_if_that_cannot_be_recorded(config, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full)
+    for fail in (lambda: execute(Job(full, config, tmp_path, "grpo"), supervised=True), full):
+        with pytest.raises(SystemExit) as ended, explained_exit():
+            fail()
+        assert "No space left" in ended.value.code and "Traceback" not in ended.value.code

@@ -79,6 +79,19 @@ def test_a_run_arrives_whole_and_a_second_sync_adds_nothing(tmp_path, uri):
     assert not any(b"hush" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize("place", ["completion", "metric", "config", "error"])
+def test_a_lone_surrogate_does_not_block_mlflow(tmp_path, uri, place):
+    text = dict.fromkeys(["completion", "metric", "config", "error"], "a") | {place: "a\ud800"}
+    with pytest.raises(UserError), tracker(tmp_path / "run", config={"prompt": text["config"]}) as tracking:
+        log_steps(tracking, range(3), text=text["completion"])
+        tracking.log(3, {f"rewards/{text['metric']}": 1.0})
+        raise UserError(text["error"])
+    assert sync([tmp_path], uri)
+    [run] = runs(uri)
+    assert run.info.status == "FAILED" and len(history(uri, run)) == 2
+    assert json.loads(artifact(run, "samples.json"))["data"][-1][3].encode().startswith(b"a")
+
+
 def test_a_resume_goes_on_in_the_same_run_with_each_step_once(tmp_path, uri):
     with pytest.raises(Stopped), tracker(tmp_path / "run", steps=4, config={"steps": 4}) as tracking:
         log_steps(tracking, range(5))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import yaml
 
-from grpo.errors import Stopped, UserError
+from grpo.errors import GrpoError, Stopped, UserError
 from grpo.tracking import records
 from grpo.tracking.closing import record_failure
 from grpo.tracking.state import read_state, status
@@ -146,3 +146,19 @@ def test_memory_and_open_files_stay_flat(tmp_path):
         grown, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert psutil.Process().num_fds() <= files and grown < 200_000  # the samples alone are 1.5 MB
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts.jsonl", "evaluations.jsonl"])
+def test_a_full_disk_is_explained_and_recorded(tmp_path, name):
+    with pytest.raises(GrpoError, match="No space left") as failure, tracker(tmp_path) as tracking:
+        (tmp_path / name).unlink()
+        (tmp_path / name).symlink_to("/dev/full")
+        log_steps(tracking, range(3))
+    assert str(tmp_path) in str(failure.value) and "No space left" in read_state(tmp_path).error
+
+
+def test_a_log_that_cannot_be_written_prints_no_traceback(tmp_path, capsys):
+    (tmp_path / "run.log").symlink_to("/dev/full")
+    with tracker(tmp_path):
+        logging.getLogger("library").warning("Some chatter")
+    assert "Traceback" not in capsys.readouterr().err

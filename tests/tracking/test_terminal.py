@@ -3,6 +3,8 @@ import pty
 import subprocess
 import sys
 
+import pytest
+
 from tests.commands import ROOT
 from tests.tracking.scripted import log_steps, tracker
 
@@ -47,3 +49,33 @@ def test_a_terminal_gets_a_bar_and_our_messages_and_no_noise(tmp_path):
     assert rb"Warning: ours, with [red]\x1b]0;title\x07" in shown
     for noise in ("a deprecation", "some chatter"):
         assert noise not in shown.decode() and noise in (tmp_path / "run.log").read_text()
+
+
+def test_a_run_that_did_nothing_claims_no_evaluation(tmp_path, capsys):
+    with tracker(tmp_path, steps=0) as tracking:
+        tracking.log(0, {})
+    shown = capsys.readouterr().out
+    assert "Nothing to do" in shown and "Evaluated" not in shown
+
+
+def test_a_score_from_the_middle_of_training_is_shown_with_its_step(tmp_path, capsys):
+    with tracker(tmp_path, steps=5) as tracking:
+        log_steps(tracking, range(1, 6))
+    assert "0.200 (step 2) -> 0.400 (step 4)" in capsys.readouterr().out
+
+
+def test_an_endless_run_has_a_time_left(tmp_path, capsys):
+    with tracker(tmp_path, steps=sys.maxsize) as tracking:
+        log_steps(tracking, [1])
+    assert "days" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("how", ["hung_up", "closed"])
+def test_a_terminal_that_is_gone_does_not_fail_the_run(tmp_path, how):
+    ours, theirs = pty.openpty()
+    os.close(ours)
+    command, closing = [sys.executable, "-c", NOISY, tmp_path], (lambda: os.close(1)) if how == "closed" else None
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=theirs, stderr=subprocess.PIPE, preexec_fn=closing)
+    os.close(theirs)
+    assert (done.returncode, done.stderr) == (0, b"")
