@@ -38,8 +38,13 @@ class Arm:
         return [found for history in chosen if (found := [it[metric] for it in history if metric in it])]
 
     def evaluations(self, index: int) -> list[float]:
-        """Of finished points only: an early score must not pass for a final one."""
-        return [values[index] for values in self.series("eval/reward", "finished")]
+        """The scores before training (0) or after it (-1), of finished points. None from in between stands in."""
+        ends = [
+            history[index]
+            for point, history in zip(self.points, self.histories, strict=True)
+            if history and point.state.status == "finished"
+        ]
+        return [it["eval/reward"] for it in ends if "eval/reward" in it and (it["step"] == 0) == (index == 0)]
 
     def seconds(self, phase: str) -> float | None:
         """Per training step."""

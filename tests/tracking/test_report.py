@@ -64,3 +64,14 @@ def test_a_sweep_with_no_records_yet_has_a_report_and_no_secret(tmp_path):
 def test_an_axis_spans_its_values_with_a_few_ticks(values):
     axis = Axis.over(values, 0, 100)
     assert 2 <= len(axis.ticks) <= 8 and all(0 <= axis.at(value) <= 100 for value in values)
+
+
+@pytest.mark.parametrize(
+    ("steps", "before", "after"),
+    [(range(5), "0.000", "0.400"), (range(4), "0.000", "-"), (range(1, 5), "-", "0.400"), (range(1), "0.000", "-")],
+)
+def test_before_is_step_zero_and_after_is_the_last_step(tmp_path, steps, before, after):
+    open_sweep(tmp_path, {"only": []}, OFF)
+    with tracker(tmp_path / "only", steps[-1]) as tracking:
+        log_steps(tracking, steps)
+    assert comparison.table(comparison.compare(read_sweep(tmp_path).read_points()))[1][2:4] == [before, after]
