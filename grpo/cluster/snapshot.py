@@ -1,22 +1,17 @@
 """Copying the code and the files that jobs read, so that later edits do not reach them."""
 
-import dataclasses
-import importlib.util
 import os
 import re
 import shutil
-import site
-import sys
-import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from grpo.cluster.protocol import SNAPSHOT, mirror
 from grpo.config.schema import Config
+from grpo.config.user_code import code_references, users_root
 from grpo.errors import UserError
 from grpo.tasks.hub import Source
-from grpo.tracking.provenance import commit
+from grpo.tracking.provenance import commit, user_commit
 
 PACKAGE = Path(__file__).resolve().parent.parent
 NO_CACHES = shutil.ignore_patterns("__pycache__", ".*")
@@ -25,14 +20,14 @@ NO_CACHES = shutil.ignore_patterns("__pycache__", ".*")
 def take(configs: Sequence[Config], snapshot: Path) -> dict[str, str]:
     """Returns the environment variables under which a process uses the snapshot."""
     shutil.copytree(PACKAGE, snapshot / "code" / "grpo", ignore=NO_CACHES)
-    references = {reference for config in configs for reference in _code_references(config)}
+    references = {reference for config in configs for reference in code_references(config)}
     files = {Path(found[1]).expanduser() for name in references if (found := re.match(r"(.+\.py):", name))}
     for file in files:
         if not file.is_file():
             raise UserError(f"Nothing was submitted: {file}, which the config names, does not exist. Correct the path.")
     roots, folders = set(), {file.parent for file in files}
     for parts in (re.split("[.:]", name) for name in references if ".py:" not in name):
-        if root := _users_root(parts[0]):
+        if root := users_root(parts[0]):
             roots.add(root)
             folders |= {root.joinpath(*parts[:depth]) for depth in range(len(parts))}
     for folder in folders and folders | {Path.cwd()}:  # any of the user's code may import from the working folder
@@ -42,34 +37,7 @@ def take(configs: Sequence[Config], snapshot: Path) -> dict[str, str]:
             _copy_data(data.expanduser(), mirror(snapshot, data))
     path = [snapshot / "code", *(mirror(snapshot, root) for root in sorted(roots))]
     variables = {SNAPSHOT: str(snapshot), "PYTHONPATH": os.pathsep.join(map(str, path))}
-    return variables | ({"GRPO_COMMIT": found_commit} if (found_commit := commit()) else {})
-
-
-def _code_references(config: Config) -> Iterator[str]:
-    named = (*config.task.rewards, *config.task.tools, config.task.environment)
-    yield from (item for item in named if isinstance(item, str))
-    yield from _targets(dataclasses.asdict(config))
-
-
-def _targets(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
-        yield value["_target_"]
-    if isinstance(value, dict | list):
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from _targets(child)
-
-
-def _users_root(module: str) -> Path | None:
-    """The folder from which a module is imported, unless it is grpo or an installed library."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    spec = importlib.util.find_spec(module) if module.isidentifier() and module != "grpo" else None
-    places = [*(spec.submodule_search_locations or []), *([spec.origin] if spec.has_location else [])] if spec else []
-    if not places:
-        return None
-    root = Path(str(places[0])).absolute().parent
-    libraries = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    return None if any(root.is_relative_to(library) for library in libraries) else root
+    return variables | {"GRPO_COMMIT": commit(), "GRPO_USER_COMMIT": user_commit()}
 
 
 def _copy_modules(folder: Path, copy: Path) -> None:

@@ -18,11 +18,28 @@ def commit() -> str:
         return given
     try:
         if (ROOT / ".git").exists():
-            command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+            return _git("-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
         return json.loads(metadata.distribution("grpo").read_text("direct_url.json") or "{}")["vcs_info"]["commit_id"]
     except (OSError, subprocess.SubprocessError, KeyError, metadata.PackageNotFoundError):
         return "unknown"
+
+
+def user_commit() -> str:
+    """That of the working folder's repository, or nothing. It ends in `-dirty` after edits or with new Python files."""
+    if "GRPO_USER_COMMIT" in os.environ:  # a Slurm job runs the code as it was at submission
+        return os.environ["GRPO_USER_COMMIT"]
+    try:
+        head = _git("rev-parse", "HEAD")
+        # Other new files do not count, since every run leaves some. Nor do the snapshots of earlier submissions.
+        new_code = ("ls-files", "--others", "--exclude-standard", "--exclude=.launch", ":/*.py")
+        return head + "-dirty" * bool(_git("status", "--porcelain", "--untracked-files=no") or _git(*new_code))
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", *arguments]
+    return subprocess.run(command, capture_output=True, errors="replace", check=True, timeout=10).stdout.strip()
 
 
 def packages() -> dict[str, str]:
@@ -38,4 +55,5 @@ def job_id() -> str:
 
 
 def origin_tags() -> dict[str, str]:
-    return {"commit": commit(), "host": platform.node()} | ({"slurm_job": job_id()} if job_id() else {})
+    tags = {"commit": commit(), "user_commit": user_commit(), "host": platform.node(), "slurm_job": job_id()}
+    return {name: value for name, value in tags.items() if value}
