@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,12 +11,15 @@ import yaml
 from grpo.cluster import local, slurm
 from grpo.cluster.job import Job, Train, execute
 from grpo.cluster.ledger import Ledger, Point, locked_ledger
+from grpo.config.keys import leaves
 from grpo.config.resume import FIXED_WHEN_SKIPPED, check_same_experiment
 from grpo.config.schema import Config
 from grpo.errors import GrpoError, UserError
 from grpo.tracking import closing, state, terminal
 from grpo.tracking.redaction import redact
 from grpo.tracking.sweep import open_sweep
+
+LABELS = ("loss.name", "task.name", "inference_model.backend.name", "mlflow.", "defaults_version")
 
 
 def launch_run(train: Train, config: Config, folder: Path) -> None:
@@ -36,6 +40,7 @@ def launch_sweep(train: Train, points: Sequence[Point], folder: Path) -> None:
     command, mlflow = _command_with("hydra.sweep.dir", folder), points[0].config.mlflow
     with locked_ledger(folder) as ledger:
         named = ledger.name(points)
+        _warn_of_copies(named)
         jobs = {name: Job(train, point.config, folder / name, command) for name, point in named.items()}
         todo = _left_to_do(jobs, ledger)
         open_sweep(folder, {name: list(point.overrides) for name, point in named.items()}, mlflow)
@@ -50,6 +55,16 @@ def launch_sweep(train: Train, points: Sequence[Point], folder: Path) -> None:
         _judge(jobs)
 
 
+def _warn_of_copies(points: dict[str, Point]) -> None:
+    runs: dict[str, list[str]] = defaultdict(list)
+    for name, point in points.items():
+        unused = LABELS if point.config.lora.rank else (*LABELS, "lora.")
+        runs[repr([value for key, value, _ in leaves(point.config) if not key.startswith(unused)])].append(name)
+    for names in runs.values():
+        if len(names) > 1:
+            terminal.say(f"Warning: these points differ only in labels, and are copies of one run: {'; '.join(names)}")
+
+
 def _left_to_do(jobs: dict[str, Job], ledger: Ledger) -> dict[str, Job]:
     queued = slurm.queued() if ledger.jobs else set()
     todo = {}
@@ -58,7 +73,8 @@ def _left_to_do(jobs: dict[str, Job], ledger: Ledger) -> dict[str, Job]:
         changes = ledger.changes(name, job.config)
         fixed = FIXED_WHEN_SKIPPED if waiting or finished else ()
         forbidden = [key for key, rule in changes.items() if key in fixed or not rule.may_change]
-        if forbidden and (waiting or finished or any(job.folder.glob("checkpoints/*"))):
+        has_results = state.status(job.folder) == "finished" or any(job.folder.glob("checkpoints/*"))
+        if forbidden and (waiting or has_results):
             raise UserError(
                 f"Nothing was started: {job.folder} holds a run with another {', '.join(forbidden)}. "
                 "Use a new folder, or sweep over the old value and the new one."

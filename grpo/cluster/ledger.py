@@ -5,17 +5,17 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from grpo.config.keys import leaves
+from grpo.config.keys import at, earlier_default, leaves
 from grpo.config.schema import Config
 from grpo.errors import UserError
 from grpo.setting import Rule
-from grpo.tracking.redaction import redact
+from grpo.tracking.redaction import HIDDEN, redact, without_credentials
 from grpo.tracking.sweep import by_key
 
 FORMAT = 1
@@ -50,18 +50,33 @@ class Ledger:
         for point in points:
             name = _folder_name([f"{key}={point.values[key]}" for key in self.swept if key in point.values])
             if name not in self.settings:
-                digests = _digests(point.config)
-                twins = (old for old, settings in self.settings.items() if settings == digests and old not in named)
+                now, free = _digests(point.config), [old for old in self.settings if old not in named]
+                twins = (old for old in free if not self._changes(old, point.config, now))
                 name = next(twins, name)
             if name in named:
-                raise UserError(f"The point {name} occurs twice in the sweep. Give each value once.")
+                hidden = any(HIDDEN in value for value in point.values.values())
+                advice = " A key that is named like a secret cannot tell points apart: rename it." * hidden
+                raise UserError(f"The point {name} occurs twice in the sweep. Give each value once.{advice}")
             named[name] = point
         return named
 
     def changes(self, name: str, config: Config) -> dict[str, Rule]:
         """The keys in which `config` differs from the one launched under this name."""
-        before, now = self.settings.get(name, {}), _digests(config)
-        return {key: rule for key, _, rule in leaves(config) if key in before and before[key] != now[key]}
+        return self._changes(name, config, _digests(config)) if name in self.settings else {}
+
+    def _changes(self, name: str, config: Config, now: dict[str, str]) -> dict[str, Rule]:
+        return {
+            key: rule
+            for key, value, rule in leaves(config)
+            # The first release made its digests with the credentials left in.
+            if key in now and self._launched(name, key) not in (now[key], _digest(repr(value)))
+        }
+
+    def all_have(self, key: str, value: Any) -> bool:
+        return all(self._launched(name, key) == _digest(repr(value)) for name in self.settings)
+
+    def _launched(self, name: str, key: str) -> str:
+        return self.settings[name].get(key) or _digest(repr(earlier_default(key)))
 
     def enter(self, name: str, config: Config) -> None:
         self.settings[name] = _digests(config)
@@ -89,9 +104,10 @@ def locked_ledger(folder: Path) -> Iterator[Ledger]:
 
 
 def _digests(config: Config) -> dict[str, str]:
-    return {
-        key: _digest(repr(value)) for key, value, _ in leaves(config) if not key.startswith(("cluster.", "mlflow."))
-    }
+    """Without credentials, which may change."""
+    tree = without_credentials(asdict(config))
+    keys = [key for key, _, _ in leaves(config) if not key.startswith(("cluster.", "mlflow."))]
+    return {key: _digest(repr(at(tree, key))) for key in keys}
 
 
 def _digest(text: str) -> str:

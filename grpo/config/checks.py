@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from grpo.cluster.allocation import plan, planned_gpus
-from grpo.config.keys import leaves, nearest, target
+from grpo.config.keys import leaves, suggestion, target
 from grpo.config.schema import Config
 from grpo.errors import UserError
 from grpo.setting import Rule
@@ -32,7 +32,7 @@ def _broken_rule(value: Any, rule: Rule) -> str | None:
     if value is None:
         return None
     if rule.choices and value not in rule.choices:
-        return f"is not one of {', '.join(rule.choices)}. Did you mean {nearest(str(value), rule.choices)}?"
+        return f"is not one of {', '.join(rule.choices)}.{suggestion(str(value), rule.choices)}"
     if isinstance(value, float) and not math.isfinite(value):
         return "must be a finite number."
     if rule.at_least is not None and value < rule.at_least:

@@ -1,35 +1,56 @@
 """From overrides to a checked Config, through Hydra."""
 
 import copy
+import dataclasses
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.default_element import ResultDefault
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from grpo.config import keys, mistakes
+from grpo.config import derived, keys, mistakes, upgrade
 from grpo.config.checks import check
+from grpo.config.precedence import Layer, Layers, Values, read_values
 from grpo.config.schema import Config
+from grpo.config.sizes import check_sizes
 from grpo.errors import UserError
 from grpo.sync.settings import SyncSettings
+from grpo.tracking import terminal
 from grpo.tracking.redaction import HIDDEN, lost_secret, redact
 
 PACKAGE = Path(__file__).resolve().parent.parent
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"  # a wheel, or a checkout
+
+
+@dataclass
+class Composition:
+    """One command's config, under one version of the defaults."""
+
+    config_name: str | None
+    overrides: list[str]
+    version: int
+    config: DictConfig = field(init=False)
+    layers: list[Layer] = field(default_factory=list)
+    set_keys: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)  # under version 2, none means that version 1 would merge the same
 
 
 class Composer(ConfigLoaderImpl):
@@ -50,6 +71,11 @@ class Composer(ConfigLoaderImpl):
             path.prepend("command-line", f"file://{os.path.abspath(folder)}", SearchPathQuery(provider="main"))
         super().__init__(path)
         self._points: dict[tuple[str, ...], DictConfig] = {}
+        self._sweep_folder: Path | None = None
+        self._values: dict[tuple[str | None, str | None], Values] = {}
+        self._notes: dict[tuple[str, ...], list[str]] = {}  # by a command's overrides, to be said when it is checked
+        self._said: set[str] = set()
+        self._composing = Composition(None, [], 2)  # what Hydra's calls to the methods below are about
 
     def list_groups(self, parent_name: str) -> list[str]:
         return [group for group in self.get_group_options(parent_name, ObjectType.GROUP) if group != "schema"]
@@ -60,7 +86,9 @@ class Composer(ConfigLoaderImpl):
         """Hydra's copies every schema at each call, which would cost --help two seconds."""
         return self.repository.get_group_options(group_name, results_filter)
 
-    def load_configuration(self, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
+    ) -> Any:
         for override in filter(lost_secret, overrides):
             raise UserError(
                 f"{HIDDEN} in {override.partition('=')[0]} stands for a secret that was left out when the command was "
@@ -68,12 +96,79 @@ class Composer(ConfigLoaderImpl):
             )
         # Hydra's habit is +experiment=NAME, which it refuses for a group that is already among the defaults.
         overrides = [o[1:] if o.startswith(("+experiment=", "+sweep=")) else o for o in overrides]
-        with self.explained():
-            return super().load_configuration(config_name, overrides, *args, **kwargs)
+
+        def compose(version: int) -> Composition:
+            made = self._composing = Composition(config_name, overrides, version)
+            with self.explained():
+                made.config = super(Composer, self).load_configuration(
+                    config_name, overrides, run_mode, *args, **kwargs
+                )
+                if OmegaConf.get_type(made.config) is Config:
+                    derived.follow_the_adapter(made.config, made.set_keys)
+                    if version == 1:
+                        upgrade.restore_first_defaults(made.config, made.set_keys)
+                    else:
+                        made.notes += derived.lower_the_rate(made.config, made.set_keys)
+            return made
+
+        chosen = self._choose_version(compose, run_mode)
+        self._notes[tuple(chosen.config.hydra.overrides.task)] = chosen.notes
+        return chosen.config
+
+    def _choose_version(self, compose: Callable[[int], Composition], run_mode: RunMode) -> Composition:
+        """The folder decides. Its name may depend on the config, so it is looked for as version 1 would name it."""
+        current, refusal = None, None
+        try:
+            current = compose(2)
+            if not current.notes and not self._wants_version_1(current, run_mode):
+                return current
+        except UserError as error:
+            refusal = error
+        with suppress(UserError):
+            if self._wants_version_1(first := compose(1), run_mode):
+                if "defaults_version" not in first.set_keys:
+                    first.notes = [upgrade.describe(first.config, current and current.config)]
+                return first
+        if refusal or current is None:
+            raise cast(UserError, refusal)
+        return current
+
+    def _wants_version_1(self, made: Composition, run_mode: RunMode) -> bool:
+        if "defaults_version" in made.set_keys:
+            return OmegaConf.select(made.config, "defaults_version", throw_on_resolution_failure=False) == 1
+        if self._sweep_folder:
+            return upgrade.has_first_defaults(self._sweep_folder)
+        HydraConfig.instance().set_config(made.config)  # for ${hydra:...} in the folder's name
+        OmegaConf.set_readonly(made.config.hydra, False)
+        # A command is first composed as a sweep, to find out whether it is one.
+        kinds = ("run", "sweep") if run_mode == RunMode.MULTIRUN else ("run",)
+        names = [OmegaConf.select(made.config, f"hydra.{it}.dir", throw_on_resolution_failure=False) for it in kinds]
+        return any(upgrade.has_first_defaults(Path(str(name)).expanduser()) for name in names if name)
+
+    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
+        def read(default: ResultDefault) -> Values:
+            if (place := (default.config_path, default.package)) not in self._values:
+                self._values[place] = read_values(ConfigLoaderImpl._load_single_config(self, default, repo).config)
+            return self._values[place]
+
+        made = self._composing
+        layers = Layers(repo, made.config_name, made.overrides, read)
+        if made.version > 1:
+            made.notes += layers.let_choices_win()
+        made.layers, made.set_keys = layers.all, layers.set_keys()
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        loaded = super()._load_single_config(default, repo)
+        for layer in self._composing.layers:
+            if layer.dropped and layer.default == default:
+                return dataclasses.replace(loaded, config=OmegaConf.create(layer.kept()))
+        return loaded
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Hydra's sweeper asks for each point before the launcher does, so this is where a bad one is named."""
         point = tuple(sweep_overrides)
+        self._sweep_folder = Path(master_config.hydra.sweep.dir)
         if point not in self._points:
             try:
                 self._points[point] = super().load_sweep_config(master_config, sweep_overrides)
@@ -93,6 +188,11 @@ class Composer(ConfigLoaderImpl):
         mistakes.refuse_unknown_keys(settings, self.list_groups(""))
         with self.explained():
             config = cast(Config, OmegaConf.to_object(settings))
+        for note in self._notes.get(tuple(composed.hydra.overrides.task), []):
+            if note not in self._said:  # a sweep's points have theirs in common
+                self._said.add(note)
+                terminal.say(note, aside=True)
+        check_sizes(config)
         check(config, self._scheme)
         return config
 

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import importlib
+import operator
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,14 @@ from hydra.core.config_store import ConfigStore
 
 from grpo.config.schema import Config
 from grpo.setting import Rule
+
+# Where the first release's defaults differ from today's, with what it did in the place of keys that it lacked.
+FIRST_DEFAULTS = {
+    "defaults_version": 1,
+    "loss.reference": "base",
+    "train_model.gradient_checkpointing": False,
+    "inference_model.gpu_memory_utilization": 0.5,
+}
 
 
 def schemas() -> list[Any]:
@@ -38,6 +47,12 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rule]]:
             yield prefix + field.name, value, field.metadata["rule"]
 
 
+def at(tree: Any, key: str) -> Any:
+    """A dotted key's value in nested mappings."""
+    return functools.reduce(operator.getitem, key.split("."), tree)
+
+
+@functools.cache
 def declared(kind: type = Config, prefix: str = "") -> dict[str, dataclasses.Field]:
     """Every key that some option has, such as `urls`, which only server backends do."""
     found: dict[str, dataclasses.Field] = {}
@@ -49,6 +64,15 @@ def declared(kind: type = Config, prefix: str = "") -> dict[str, dataclasses.Fie
             else:
                 found.setdefault(prefix + field.name, field)
     return found
+
+
+def default(field: dataclasses.Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def earlier_default(key: str) -> Any:
+    """What a key stood at in a run that is older than the key."""
+    return FIRST_DEFAULTS[key] if key in FIRST_DEFAULTS else default(declared()[key])
 
 
 def target(name: str, section: str) -> Any:
@@ -66,3 +90,18 @@ def nearest(name: str, names: Iterable[str]) -> str:
         return whole + difflib.SequenceMatcher(None, name.lower().split(".")[-1], other.split(".")[-1]).ratio()
 
     return max(names, key=likeness)
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """A sentence to append, with its leading space, if one of `names` is close enough to have been meant."""
+    section, _, last = name.lower().rpartition(".")
+
+    def is_close(other: str) -> bool:
+        their_section, _, their_last = other.rpartition(".")
+        likeness = difflib.SequenceMatcher(None, last, their_last).ratio()
+        if section != their_section:  # also with a dot too many or too few
+            return likeness >= 0.85 or f"{section}_{last}".strip("_") == other.replace(".", "_")
+        return likeness >= 0.75 or (len(last) > 2 and their_last.startswith(last))
+
+    close = list(filter(is_close, names))
+    return f" Did you mean {nearest(name, close)}?" if close else ""

@@ -8,7 +8,7 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from grpo.config.keys import declared, nearest
+from grpo.config.keys import declared, suggestion
 from grpo.errors import UserError
 
 
@@ -21,7 +21,7 @@ def explain(error: Exception, groups: Collection[str]) -> UserError:
         path = error.missing_cfg_file
         group, _, option = path.rpartition("/") if path.startswith("hydra/") else path.partition("/")
         options = sorted(error.options)
-        text = f"{group}={option} does not exist. Did you mean {nearest(option, options)}? "
+        text = f"{group}={option} does not exist.{suggestion(option, options)} "
         text += f"The options are {', '.join(options)}."
         text += f" For a Hub name or a folder, write model.name={option}" * (group == "model")
     elif isinstance(error, OverrideParseException):
@@ -67,7 +67,7 @@ def _unknown(key: str, groups: Collection[str]) -> str:
         return f"{key} is not one of Hydra's settings. The folders are hydra.run.dir and hydra.sweep.dir."
     if any(key.startswith(f"{known}.") and "dict" in str(field.type) for known, field in keys.items()):
         return f"{key} is a new entry, so it needs a plus: +{key}=..."
-    return f"{key} is not a setting. Did you mean {nearest(key, [*keys, *groups])}?"
+    return f"{key} is not a setting.{suggestion(key, [*keys, *groups]) or ' `grpo --help` lists them.'}"
 
 
 def _wrong_type(key: str, error: OmegaConfBaseException) -> str:

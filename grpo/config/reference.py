@@ -2,11 +2,10 @@
 
 import itertools
 import json
-from dataclasses import MISSING, Field
-from typing import Any
+from dataclasses import Field
 
 from grpo.config.compose import CONF, Composer
-from grpo.config.keys import declared
+from grpo.config.keys import declared, default
 from grpo.setting import Rule
 
 INTRODUCTION = """\
@@ -44,9 +43,30 @@ train:
   steps: 200
 ```
 
-Keys on the command line win over an experiment's keys, which win over any group's option.
 An option of another group starts from its schema, as the shipped ones in `conf/` do:
 `defaults: [/schema/LossSettings@_here_, _self_]`.
+
+## Which value wins
+
+From the strongest to the weakest:
+
+1. A key on the command line.
+2. A group chosen on the command line, in the keys in which that group's options differ (your own options included) and
+   in any other that the chosen option sets.
+3. The experiment's keys, or those of a main config of your own.
+4. The options that the experiment or the defaults chose.
+
+So `experiment=gsm8k_verl loss=dr_grpo` has Dr. GRPO's normalization and the experiment's KL term, and says which keys
+it replaced. That also holds for the option that the experiment itself chose: `task=gsm8k` brings back that task's own
+prompt, rewards and `inference_model.max_tokens`. `task.reward_weights` goes with the rewards. The exception is
+`task=file`, which an experiment that sets `task.train_data` fills in.
+
+Two defaults follow other keys, unless you, an experiment or a chosen option set them:
+
+| Key | Default |
+|---|---|
+| `optimizer.lr` | 1e-6 when all weights are trained (`lora=none`) |
+| `lora.rank`, `lora.alpha` | Those of the adapter in `lora.init_from` |
 """
 KEYS = """\
 ## Keys
@@ -72,10 +92,8 @@ def page() -> str:
 
 def _row(key: str, field: Field) -> str:
     rule = field.metadata["rule"]
-    default: Any = field.default if field.default_factory is MISSING else field.default_factory()
-    shown = (
-        "set by the option" if default == "???" else f"`{default if isinstance(default, str) else json.dumps(default)}`"
-    )
+    value = default(field)
+    shown = "set by the option" if value == "???" else f"`{value if isinstance(value, str) else json.dumps(value)}`"
     cells = [f"`{key}`", shown, rule.explanation, _limits(rule)]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 

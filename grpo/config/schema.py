@@ -15,7 +15,7 @@ from grpo.tracking.settings import MlflowSettings
 
 @dataclass
 class Config:
-    seed: int = setting(0, "Seeds the adapter, the order of prompts and every sample.", at_least=0)
+    seed: int = setting(0, "Seeds the adapter, the order of prompts and every sample.", at_least=0, at_most=2**64 - 1)
     model: ModelSettings = field(default_factory=ModelSettings)
     lora: LoraSettings = field(default_factory=LoraSettings)
     task: TaskSettings = field(default_factory=TaskSettings)
@@ -29,3 +29,9 @@ class Config:
     mode: ModeSettings = field(default_factory=ModeSettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     mlflow: MlflowSettings = field(default_factory=MlflowSettings)
+    defaults_version: int = setting(
+        2,
+        "1 gives the first release's defaults and precedence, which its folders keep by themselves; see upgrading.md.",
+        at_least=1,
+        at_most=2,
+    )

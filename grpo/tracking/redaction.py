@@ -1,8 +1,12 @@
-"""Keeping secrets out of records. A secret is known by its name: a key, a flag, a URL's part or a variable."""
+"""Keeping secrets out of records. A secret is known by its name: a key, a flag, a URL's part or a variable.
+
+Names such as `fork_token` only might hold a secret. Their values are hidden too, but unlike credentials they are part
+of the experiment, and a resume compares them.
+"""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 HIDDEN = "***"
@@ -12,6 +16,15 @@ _SECRET_NAME = re.compile(
     r"|(^|_)(secrets?|password|passwd|passphrase|credentials?|authorization|auth|cookie|bearer|signature)(_|$)"
     r"|(?<!eos)(?<!bos)(?<!pad)(?<!unk)(?<!stop)(?<!start)(?<!end)(?<!per)_token$"
 )
+_CREDENTIAL_NAME = re.compile(
+    r"(api|access|secret|private|admin|license|subscription|openai|anthropic|judge|wandb)_?keys?$"
+    r"|(^|_)(password|passwd|passphrase|credentials?|authorization|auth|cookie|bearer|pin)$"
+    r"|(^|_)(api|access|auth|bearer|refresh|session|secret|service|id|bot|hf|hub|huggingface|github|gitlab|slack"
+    r"|openai|anthropic|judge|wandb|mlflow|tracking)_token$|(^|_)(api|app|client|jwt|shared|signing|webhook)_secret$"
+)
+_CREDENTIAL_VALUE = re.compile(r"(sk-|hf_|ghp_|xox.-|Bearer |Basic )\S+|(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}")
+_NO_WORD = re.compile(r"(?=.*[\d-])[\w.~+/=-]{8,}")
+_PLAIN_VALUE = re.compile(r"-?\d{1,6}(\.\d+)?|<.*>|\[[A-Z_]+\]")  # a small number, or a tokenizer's special token
 _PROMPT = re.compile(r"[+\w.]*prompt(_template)?(=|$)")  # a key, or an override
 _VARIABLES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
 _SECRET_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET|PASSWORD|_PASS|_PWD|_PAT)")
@@ -20,16 +33,47 @@ _NAMED = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(?:[ \t]*[=:][ \t]*|([ \t,]+))"
 _VALUE = re.compile(r"""(["'])(.*?)\1|(?:Bearer )?[^\s,&}\]{\["']+""")
 
 
+Judge = Callable[[object, Any], bool]  # whether to hide this name's value
+
+
 def redact(value: Any, context: Any = None) -> Any:
     """A copy of a config, a list of arguments or a text, without its secrets or those that `context` holds."""
-    known = {text for text in _secrets([value, context]) if len(text) >= SHORTEST}
+    return _without(_may_be_secret, value, context)
+
+
+def without_credentials(value: Any) -> Any:
+    """Hides only what is surely no part of the experiment. The result is for comparing, and never for storing."""
+    return _without(_is_credential, value, None)
+
+
+def _without(judge: Judge, value: Any, context: Any) -> Any:
+    known = {text for text in _secrets([value, context], judge) if len(text) >= SHORTEST}
     known |= {text for name, text in os.environ.items() if name.endswith(_VARIABLES) and len(text) >= 2 * SHORTEST}
-    return _hide(value, False, sorted(known, key=len, reverse=True))
+    return _hide(value, False, sorted(known, key=len, reverse=True), judge)
 
 
-def _is_secret(name: object) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name).rpartition(".")[2].lstrip("-+"))
-    return bool(_SECRET_NAME.search(words.lower()) or _SECRET_VARIABLE.fullmatch(words))
+def _words(name: object) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name).rpartition(".")[2].lstrip("-+"))
+
+
+def _has_secret_name(name: object) -> bool:
+    return bool(_SECRET_NAME.search(_words(name).lower()) or _SECRET_VARIABLE.fullmatch(_words(name)))
+
+
+def _may_be_secret(name: object, value: Any) -> bool:
+    return _has_secret_name(name) and (_is_credential(name, value) or not _PLAIN_VALUE.fullmatch(str(value)))
+
+
+def _is_credential(name: object, value: Any) -> bool:
+    if not _has_secret_name(name):
+        return False
+    words = _words(name).lower()
+    if str(name).startswith("--") or _CREDENTIAL_NAME.search(words) or _SECRET_VARIABLE.fullmatch(_words(name)):
+        return True
+    if words == "headers":  # of a request, and not of a table
+        return isinstance(value, Mapping)
+    shapes = [_CREDENTIAL_VALUE, *[_NO_WORD] * (words in ("key", "token", "secret", "sig"))]
+    return isinstance(value, str) and any(shape.fullmatch(value) for shape in shapes)
 
 
 def lost_secret(override: str) -> bool:
@@ -42,41 +86,45 @@ def _is_prompt(key: object, child: object) -> bool:
     return isinstance(child, str) and bool(_PROMPT.match(child if isinstance(key, int) else str(key)))
 
 
-def _children(value: Any) -> Iterator[tuple[Any, Any, bool]]:
+def _children(value: Any, judge: Judge) -> Iterator[tuple[Any, Any, bool]]:
     """Each child of a mapping or list with its key, and whether its key or the flag before it marks a secret."""
     if isinstance(value, Mapping):
-        yield from ((key, child, _is_secret(key)) for key, child in value.items())
+        yield from ((key, child, judge(key, child)) for key, child in value.items())
         return
     marked = False
     for index, child in enumerate(value):
         flag = isinstance(child, str) and child.startswith("--")
         yield index, child, marked and not flag
         if flag:
-            marked = "=" not in child and _is_secret(child)
+            marked = "=" not in child and _has_secret_name(child)
 
 
-def _spans(text: str) -> Iterator[tuple[int, int]]:
+def _spans(text: str, judge: Judge) -> Iterator[tuple[int, int]]:
     yield from (found.span() for found in _USERINFO.finditer(text))
     for named in _NAMED.finditer(text):
         assigned = not named[2] or named[1].startswith("--")
-        if assigned and _is_secret(named[1]) and (value := _VALUE.match(text, named.end())):
-            yield value.span(2 if value[1] else 0)
+        if assigned and _has_secret_name(named[1]) and (value := _VALUE.match(text, named.end())):
+            part, in_url = 2 if value[1] else 0, text[named.start() - 1 : named.start()] in ("?", "&")
+            if in_url or judge(named[1], value[part]):
+                yield value.span(part)
 
 
-def _secrets(value: Any, marked: bool = False) -> Iterator[str]:
+def _secrets(value: Any, judge: Judge, marked: bool = False) -> Iterator[str]:
     if isinstance(value, Mapping | list | tuple):
-        for key, child, secret in _children(value):
+        for key, child, secret in _children(value, judge):
             if marked or secret or not _is_prompt(key, child):
-                yield from _secrets(child, marked or secret)
+                yield from _secrets(child, judge, marked or secret)
     elif isinstance(value, str):
-        yield from [value] if marked else (value[start:end].rpartition(":")[2] for start, end in _spans(value))
+        yield from [value] if marked else (value[start:end].rpartition(":")[2] for start, end in _spans(value, judge))
 
 
-def _hide(value: Any, marked: bool, known: list[str]) -> Any:
+def _hide(value: Any, marked: bool, known: list[str], judge: Judge) -> Any:
     if isinstance(value, Mapping | list | tuple):
         hidden = {
-            key: child if _is_prompt(key, child) and not (marked or secret) else _hide(child, marked or secret, known)
-            for key, child, secret in _children(value)
+            key: child
+            if _is_prompt(key, child) and not (marked or secret)
+            else _hide(child, marked or secret, known, judge)
+            for key, child, secret in _children(value, judge)
         }
         return hidden if isinstance(value, Mapping) else list(hidden.values())
     if marked and value is not None and not isinstance(value, bool):
@@ -84,6 +132,6 @@ def _hide(value: Any, marked: bool, known: list[str]) -> Any:
     if isinstance(value, str):
         for text in known:
             value = value.replace(text, HIDDEN)
-        for start, end in sorted(_spans(value), reverse=True):
+        for start, end in sorted(_spans(value, judge), reverse=True):
             value = value[:start] + HIDDEN + value[end:]
     return value

@@ -5,6 +5,7 @@ import yaml
 
 from grpo.cluster.launch import launch_run, launch_sweep
 from grpo.cluster.ledger import Point, locked_ledger
+from grpo.config.compose import load
 from grpo.config.schema import Config
 from grpo.errors import UserError
 from grpo.tracking.state import RunState
@@ -87,3 +88,29 @@ def test_finished_points_are_not_relabelled_with_other_inputs(tmp_path, monkeypa
     assert (tmp_path / "sweep.json").read_text() == labels
     sweep(3, old)
     assert (tmp_path / "seed=2").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "warned"),
+    [
+        ("loss.name", ["a", "b"], True),
+        ("mlflow.experiment", ["a", "b"], True),
+        ("lora.alpha", [8.0, 32.0], True),  # there is no adapter
+        ("loss.clip_high", [0.2, 0.3], False),
+        ("task.options.secret_length", [3, 4], False),
+    ],
+)
+def test_a_sweep_says_so_if_its_points_differ_only_in_labels(tmp_path, monkeypatch, capsys, key, values, warned):
+    monkeypatch.setattr("grpo.cluster.local.supervise", lambda job: 0)
+    monkeypatch.setattr("grpo.cluster.launch._wait", lambda *_: False)
+    points = [Point([f"{key}={value}"], load("lora=none", f"++{key}={value}")) for value in values]
+    launch_sweep(print, points, tmp_path)
+    assert ("differ only in labels" in capsys.readouterr().out) == warned
+
+
+def test_a_point_from_before_a_key_is_known_by_that_keys_default_alone(tmp_path):
+    launch(tmp_path, [point(prompt="a"), point(prompt="b")])
+    with locked_ledger(tmp_path) as ledger:
+        del ledger.settings["task.system_prompt=a"]["seed"]
+        ledger.save()
+    assert launch(tmp_path, [point(1, "a"), point(0, "a")]) == ["task.system_prompt=a,seed=1", "task.system_prompt=a"]

@@ -42,6 +42,15 @@ VLLM = "inference_model.backend=vllm"
         (f"{VLLM} sync_scheme=broadcast cluster=slurm", "on one GPU. These do: adapter, disk"),
         (f"{VLLM} mode=async cluster=slurm", "1 learner rank(s) + 1 replica(s) x 1 = 2 GPUs"),
         ("cluster.partition=main", "Add cluster=slurm"),
+        ("lr=0.1", "Did you mean optimizer.lr?"),
+        ("train.group=4", "Did you mean train.group_size?"),
+        ("train.group_size=1000000000", "train.group_size=1000000000"),
+        ("train.group_size=50000 train.prompts_per_step=50000", "2,500,000,000 samples"),
+        ("eval.samples=1000000000", "eval.samples=1000000000"),
+        ("lora.rank=1000000000", "lora.rank=1000000000"),
+        ("train_model.num_devices=1000000", "train_model.num_devices=1000000 is"),
+        ("task.reward_concurrency=1000000000", "task.reward_concurrency=1000000000"),
+        (f"seed={2**64}", "must be at most"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(overrides, words):
@@ -65,3 +74,20 @@ def test_a_mistake_in_a_users_file_is_refused_with_its_fix(tmp_path, text, words
         load("experiment=mine", config_dir=str(tmp_path))
     assert words in str(refusal.value)
     assert "mine" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "banana=3",
+        "train.xyzzy=3",
+        "+wandb.project=a",
+        "optimizer.momentum=0.9",
+        "loss=reinforce",
+        "optimizer.decay=step",
+    ],
+)
+def test_nothing_is_suggested_when_nothing_is_close(override):
+    with pytest.raises(UserError) as refusal:
+        load(override)
+    assert "Did you mean" not in str(refusal.value) and override.lstrip("+").partition("=")[0] in str(refusal.value)

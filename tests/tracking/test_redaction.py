@@ -41,5 +41,6 @@ def test_ordinary_settings_are_kept():
     ordinary = {"max_tokens": 8, "eos_token": "</s>", "answer_key": "a", "tokenizer": "t", "author": "me"}
     ordinary |= {"api_key_env": "JUDGE_KEY", "api_key": None, "args": ["--max-num-batched-tokens", "9"]}
     ordinary |= {"system_prompt": "The key point: be brief.", "url": "https://host/a@b"}
+    ordinary |= {"secret_length": 4, "fork_token": "<|fork|>", "typed": ["+task.options.secret_length=4"]}
     for config in (ordinary, dataclasses.asdict(Config())):
         assert redact(config) == config

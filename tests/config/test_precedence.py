@@ -1,0 +1,195 @@
+"""Who wins: the command line's keys, then its groups, then the experiment, then the defaults."""
+
+import json
+import random
+import sys
+
+import pytest
+import yaml
+
+from grpo import main
+from grpo.config.compose import load
+from grpo.config.keys import leaves
+
+
+@pytest.fixture(autouse=True)
+def no_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def values(config):
+    return {key: value for key, value, _ in leaves(config)}
+
+
+def write(folder, name, content, everywhere=True):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / f"{name}.yaml").write_text("# @package _global_\n" * everywhere + yaml.safe_dump(content))
+
+
+def nested(keys):
+    tree = {}
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def test_a_chosen_group_wins_over_the_experiment_whose_other_keys_stay(capsys):
+    config = load("experiment=gsm8k_verl", "loss=dr_grpo", "lora=none")
+    assert (config.loss.name, config.loss.advantage_scale, config.loss.normalize) == ("dr_grpo", "none", "constant")
+    assert (config.lora.rank, config.optimizer.lr, config.loss.kl_to_ref_coeff) == (0, 3e-5, 0.001)
+    assert "loss=dr_grpo replaces loss.advantage_scale, loss.normalize" in capsys.readouterr().err
+
+
+def test_an_experiment_still_wins_over_the_options_that_it_chose_itself(capsys):
+    config = load("experiment=gsm8k_verl")
+    assert (config.loss.normalize, config.inference_model.max_tokens) == ("token", 1024)
+    assert not capsys.readouterr().err
+
+
+def test_cfg_job_shows_the_same_result(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["grpo", "--cfg", "job", "experiment=gsm8k_verl", "loss=dr_grpo", "lora=none"])
+    monkeypatch.setattr(main.terminal, "attach", lambda: None)
+    main.main()
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["loss"]["normalize"], shown["loss"]["kl_to_ref_coeff"]) == ("constant", 0.001)
+    assert shown["lora"]["rank"] == 0
+
+
+def test_another_task_takes_neither_the_weights_nor_the_options_of_the_experiments(tmp_path):
+    write(tmp_path, "experiment/mine", {"defaults": ["countdown", "_self_"], "task": {"options": {"numbers": 3}}})
+    task = load("experiment=mine", "task=gsm8k", config_dir=str(tmp_path)).task
+    assert task == load("task=gsm8k").task
+
+
+def test_an_experiment_that_names_the_data_fills_in_task_file(tmp_path):
+    keys = {"train_data": "mine.csv", "prompt_field": "question", "rewards": ["mine.py:right"]}
+    write(tmp_path, "experiment/mine", {"task": keys})
+    task = load("experiment=mine", "task=file", config_dir=str(tmp_path)).task
+    assert {key: getattr(task, key) for key in keys} == keys
+
+
+def test_a_servers_keys_stay_for_another_server_and_go_for_the_embedded_engine(tmp_path):
+    defaults = [{"override /inference_model.backend": "vllm"}, "_self_"]
+    write(tmp_path, "experiment/mine", {"defaults": defaults, "inference_model": {"backend": {"timeout_s": 7}}})
+    sglang, embedded = (
+        load("experiment=mine", f"inference_model.backend={name}", config_dir=str(tmp_path)).inference_model.backend
+        for name in ("sglang", "transformers")
+    )
+    assert (sglang.timeout_s, embedded.name) == (7, "transformers")
+
+
+def test_users_own_options_and_groups_win_too_and_a_broken_neighbour_does_no_harm(tmp_path):
+    schema = ["/schema/LossSettings@_here_", "_self_"]
+    write(tmp_path, "loss/free", {"defaults": schema, "name": "free", "entropy_coeff": 0.0}, everywhere=False)
+    (tmp_path / "loss/broken.yaml").write_text("name: [")
+    write(tmp_path, "optimizer/slow", {"lr": 1e-7, "warmup_steps": 5}, everywhere=False)
+    write(tmp_path, "optimizer/fast", {"lr": 0.1}, everywhere=False)
+    keys = {"loss.entropy_coeff": 0.5, "optimizer.lr": 0.2, "optimizer.warmup_steps": 9, "optimizer.eps": 0.3}
+    write(tmp_path, "experiment/mine", {"defaults": [{"/optimizer": "slow"}, "_self_"], **nested(keys)})
+    found = values(load("experiment=mine", "loss=free", "optimizer=fast", config_dir=str(tmp_path)))
+    assert [found[key] for key in keys] == [0.0, 0.1, 0, 0.3]
+
+
+@pytest.mark.parametrize(("file", "choice"), [("recipe/mine", "+recipe=mine"), ("task/mine", "task=mine")])
+def test_no_other_file_cancels_a_chosen_group(tmp_path, file, choice):
+    write(tmp_path, file, {"defaults": ["/task/arithmetic@task", "_self_"], "lora": {"rank": 64}})
+    assert load(choice, config_dir=str(tmp_path)).lora.rank == 64
+    assert load(choice, "lora=none", config_dir=str(tmp_path)).lora.rank == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lr"),
+    [
+        ("lora=none", 1e-6),
+        ("lora.rank=0", 1e-6),
+        ("experiment=full", 1e-6),
+        ("experiment=full lora=r8", 5e-4),
+        ("lora=none lora.rank=4", 5e-4),
+        ("lora=none optimizer.lr=5e-4", 5e-4),
+        ("lora=none optimizer={lr:5e-4}", 5e-4),
+        ("lora=none experiment=rate", 5e-4),
+    ],
+)
+def test_all_weights_train_at_a_lower_rate_unless_one_was_set(tmp_path, overrides, lr):
+    write(tmp_path, "experiment/full", {"defaults": [{"override /lora": "none"}, "_self_"]})
+    write(tmp_path, "experiment/rate", {"optimizer": {"lr": 5e-4}})
+    assert load(*overrides.split(), config_dir=str(tmp_path)).optimizer.lr == lr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shape"),
+    [
+        ("", (4, 12)),
+        ("lora=qlora", (4, 12)),
+        ("lora.rank=8", (8, 12)),
+        ("lora.alpha=16", (4, 16)),
+        ("lora=r8", (8, 16)),
+        ("experiment=gsm8k", (32, 32)),
+    ],
+)
+def test_rank_and_alpha_are_the_adapters_unless_they_were_set(tmp_path, overrides, shape):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 12}))
+    lora = load(f"lora.init_from={tmp_path}", *overrides.split()).lora
+    assert (lora.rank, lora.alpha) == shape
+
+
+def test_an_adapter_in_the_hubs_cache_gives_its_rank(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--adapter", "a" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "snapshots" / commit / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 12}')
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert load("lora.init_from=someone/adapter").lora.rank == 4
+    assert load("lora.init_from=someone/absent").lora.rank == 8
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{}", '{"r": "four"}', '{"r": 0, "lora_alpha": null}'])
+def test_an_adapter_that_cannot_be_read_is_left_for_the_learner_to_refuse(tmp_path, content):
+    (tmp_path / "adapter_config.json").write_text(content)
+    assert load(f"lora.init_from={tmp_path}").lora.rank == 8
+
+
+OPTIONS = {
+    "loss": ["grpo", "dapo", "dr_grpo", "gspo", "cispo"],
+    "lora": ["none", "r8", "r32", "qlora"],
+    "task": ["arithmetic", "countdown", "gsm8k", "math"],
+    "model": ["smollm2_135m", "qwen3_4b"],
+}
+# Values that no option has, for the keys that tell each group's options apart, and for some that do not.
+DISTINGUISHING = {
+    "loss": {"loss.advantage_scale": ["batch"], "loss.clip_low": [0.1, 0.3], "loss.clip_high": [0.5, 0.6]}
+    | {"loss.resample_rounds": [1, 2], "loss.name": ["a", "b"]},
+    "lora": {"lora.rank": [2, 64], "lora.alpha": [3.0, 5.0]},
+    "task": {"task.prompt_template": ["{prompt}?", "{prompt}!"], "inference_model.max_tokens": [33, 44]},
+    "model": {"model.name": ["a/b", "c/d"]},
+}
+OTHER = {"loss.kl_to_ref_coeff": [0.1, 0.2], "lora.target_modules": [["q_proj"], ["v_proj"]], "seed": [1, 2]}
+OTHER |= {"task.max_prompt_tokens": [100, 200], "optimizer.lr": [0.01, 0.02], "model.revision": ["x", "y"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", [20, pytest.param(300, marks=pytest.mark.accept)])
+def test_every_choice_on_the_command_line_is_in_the_resolved_config(tmp_path, cases):
+    rng, pool = random.Random(0), OTHER | {key: it for keys in DISTINGUISHING.values() for key, it in keys.items()}
+
+    def some(choices, share):
+        return {name: rng.choice(options) for name, options in choices.items() if rng.random() < share}
+
+    for number in range(cases):
+        parent = rng.choice([[], [], ["gsm8k_verl"], ["countdown"], ["ifeval"]])
+        own_groups = [{f"override /{group}": option} for group, option in some(OPTIONS, 0.5).items()]
+        own_keys, groups, keys = some(pool, 0.6), some(OPTIONS, 0.6), some(pool, 0.15)
+        write(tmp_path, f"experiment/e{number}", {"defaults": [*parent, *own_groups, "_self_"], **nested(own_keys)})
+        chosen = [f"{group}={option}" for group, option in groups.items()]
+        typed = [f"experiment=e{number}", *chosen, *(f"{key}={json.dumps(value)}" for key, value in keys.items())]
+        rng.shuffle(typed)
+
+        found, alone = values(load(*typed, config_dir=str(tmp_path))), values(load(*chosen))
+        expected = own_keys | {key: alone[key] for group in groups for key in DISTINGUISHING[group]} | keys
+        assert {key: found[key] for key in expected} == expected, (typed, own_keys)
