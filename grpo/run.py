@@ -16,13 +16,13 @@ from grpo.cluster.allocation import allocate
 from grpo.cluster.hardware import usable_gpus
 from grpo.cluster.memory.checks import Fit, fit_here
 from grpo.cluster.protocol import Placement
+from grpo.config import resume
 from grpo.config.keys import target
 from grpo.config.precision import Precision, choose_precision
-from grpo.config.resume import check_same_experiment, check_same_inputs, stored_form
 from grpo.config.schema import Config
 from grpo.engines.protocol import Backend, Engine, EngineSpec
 from grpo.engines.replicas import Replicas
-from grpo.errors import Stopped, UserError
+from grpo.errors import GrpoError, Stopped, UserError
 from grpo.learner.checkpoints import Checkpoint, newest_checkpoint
 from grpo.learner.learner import Learner, follow
 from grpo.learner.ranks import Ranks, join_ranks
@@ -63,7 +63,8 @@ def run_on(ranks: Ranks, placement: Placement, config: Config, folder: Path) -> 
     with _locked(folder):
         checkpoint = newest_checkpoint(folder / "checkpoints")
         if checkpoint:
-            check_same_experiment(config, checkpoint.state["config"], checkpoint.step)
+            resume.keep_reference(config, checkpoint.state["config"])
+            resume.check_same_experiment(config, checkpoint.state["config"], checkpoint.step)
         elif (folder / "final").exists():
             raise UserError(
                 f"{folder} holds a finished run, but no checkpoint to go on from. Choose another hydra.run.dir."
@@ -94,7 +95,7 @@ def _recording_paths(tracker: Tracker, learner: Learner, engine: Engine) -> Iter
     try:
         yield
     finally:
-        with suppress(OSError):
+        with suppress(GrpoError):  # the disk may be full
             record()
 
 
@@ -153,20 +154,29 @@ class Run:
 
     async def _build(self, stop: Stop) -> Loop:
         config, inference, enter = self.config, self.config.inference_model, self.parts.enter_async_context
+        earlier = self.checkpoint.state if self.checkpoint else resume.earlier_evaluation(config, self.folder)
         tracker = self._tracker()
-        if not self.checkpoint:
+        if not earlier:
             self.parts.enter_context(tracker)
         with stop.blocking():
             model = fetch(config.model.name, config.model.revision)
             rows = target(config.task._target_, "task")(config.task, config.seed)
         task = await enter(load_task(config.task, rows, model, inference.max_tokens))
         inputs = {"model.name": fingerprint(model), "task.train_data": task.fingerprint}
-        saved: dict[str, Any] = (
-            self.checkpoint.state if self.checkpoint else {"inputs": inputs, "unlogged": Batch([], {}).to_json()}
-        )
-        check_same_inputs(inputs, saved["inputs"])
-        if self.checkpoint:  # only now, so that a resume that is refused leaves the records alone
-            self.parts.enter_context(tracker)
+        if config.lora.init_from:
+            with stop.blocking():
+                adapter = fetch(config.lora.init_from, key="lora.init_from", marker="adapter_config.json")
+            inputs["lora.init_from"] = fingerprint(adapter)
+        identity = resume.identify(config, inputs)
+        saved: dict[str, Any] = self.checkpoint.state if self.checkpoint else {"unlogged": Batch([], {}).to_json()}
+        if earlier:
+            resume.check_same_inputs(inputs, earlier["inputs"])
+            if not self.checkpoint:
+                resume.refuse_edited_code(identity, earlier)
+            self.parts.enter_context(tracker)  # only now, so that a start that is refused leaves the records alone
+            resume.warn_of_edited_code(identity, earlier)
+        if not config.train.steps:
+            resume.keep_evaluation(self.folder, identity)
         if config.eval.every and not task.eval:
             raise UserError("The task has no evaluation prompts. Set task.eval_data, or eval.every=0.")
         scorer = await enter(Scorer(config.task, config.train.steps))
@@ -184,7 +194,6 @@ class Run:
         sampler = Sampler(task, replicas, scorer, in_waves=inference.backend.embedded and not config.mode.max_staleness)
         plan = Plan(config.seed, len(task.train), config.train.prompts_per_step, config.task.shuffle)
         sampling = Sampling(config.train.group_size, inference.temperature)
-        identity = {"config": stored_form(config), "inputs": inputs}
         return Loop(
             steps=config.train.steps,
             rollouts=Rollouts(sampler, plan, sampling, config.mode.max_staleness, config.loss.resample_rounds),

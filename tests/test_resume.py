@@ -78,12 +78,57 @@ def test_kills_at_random_moments_change_no_bit(tiny, tmp_path, alone, seed, over
 def test_signals_save_at_once_or_after_the_update_and_print_the_command_that_resumes(tiny, tmp_path, alone):
     folder = tmp_path / "run"
     blows = [(EVALUATION, 1, signal.SIGINT, 0), (ROLLOUT, 2, signal.SIGINT, 1), (LEARNING, 1, signal.SIGTERM, 2)]
-    for phase, call, number, saved in [*blows, (SYNC, 2, signal.SIGUSR2, 4)]:
+    for phase, call, number, saved in [*blows, (SYNC, 2, signal.SIGUSR2, 4), (LEARNING, 1, signal.SIGHUP, 5)]:
         ending = resume(tiny(), folder, "train.checkpoint_every=0", prepare=Blow(phase, call, number).arm, ok=False)
         assert newest(folder) == saved
         assert f"hydra.run.dir={folder}" in ending.output
     resume(tiny(), folder)
     assert outcome(folder) == outcome(alone)
+
+
+def hang_up_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    Blow(LEARNING, 1, signal.SIGHUP).arm()
+
+
+def test_under_nohup_a_closed_terminal_does_not_stop_the_run(tiny, tmp_path):
+    assert "Finished 3 steps" in run(tiny(), tmp_path / "run", prepare=hang_up_under_nohup).output
+
+
+def test_a_finished_evaluation_is_not_overwritten_by_another(tmp_path):
+    model, folder = make_model(tmp_path / "model"), tmp_path / "run"
+    run(model, folder, "train.steps=0")
+    files = {name: (folder / name).read_bytes() for name in ("evaluations.jsonl", "config.yaml", "run.json")}
+    for change in ("eval.temperature=0.5", "eval.every=0", "task.eval_data=other.csv"):
+        assert f"{change.partition('=')[0]} was" in run(model, folder, "train.steps=0", change, ok=False).output
+    assert "seed was 0" in run(model, folder, "seed=1", ok=False).output
+    assert "model.name names has changed" in run(make_model(model, seed=1), folder, "train.steps=0", ok=False).output
+    assert files == {name: (folder / name).read_bytes() for name in files}
+    run(make_model(model), folder, "train.steps=0")
+    run(model, folder, "train.steps=1")
+    assert [record["step"] for record in read_records(folder)] == [0, 1]
+
+
+def test_edited_reward_code_is_a_warning_on_a_resume_and_ends_a_repeated_evaluation(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text("from my_helper import score\ndef f(completions, **_): return score(completions)")
+    (tmp_path / "my_helper.py").write_text("def score(texts): return [len(text) for text in texts]")
+    reward = f"task.rewards=[{tmp_path}/mine.py:f]"
+    run(tiny(), tmp_path / "evaluation", reward, "train.steps=0")
+    for steps in (1, 2):
+        assert "edited" not in run(tiny(), tmp_path / "run", reward, f"train.steps={steps}").output
+    (tmp_path / "my_helper.py").write_text("def score(texts): return [-len(text) for text in texts]")
+    assert f"Warning: The code of {tmp_path}/mine.py:f was edited" in run(tiny(), tmp_path / "run", reward).output
+    assert "was edited" in (tmp_path / "run/run.log").read_text()
+    assert "was edited" in run(tiny(), tmp_path / "evaluation", reward, "train.steps=0", ok=False).output
+
+
+def test_a_checkpoint_from_before_the_key_resumes_with_the_base_as_reference(tiny, tmp_path, alone):
+    folder = shutil.copytree(alone, tmp_path / "run")
+    manifest = json.loads((file := folder / "checkpoints/step_000006/checkpoint.json").read_text())
+    del manifest["state"]["config"]["loss"]["reference"]
+    file.write_text(json.dumps(manifest))
+    assert "loss.reference=base" in run(tiny(), folder, *RECIPE, "train.steps=7").output
+    assert newest_checkpoint(folder / "checkpoints").state["config"]["loss"]["reference"] == "base"
 
 
 def test_a_second_ctrl_c_stops_without_saving(tiny, tmp_path):
