@@ -99,7 +99,7 @@ def _find_or_create(store: Store, client: MlflowClient, it: Identity) -> Run | N
         return active[0]
     if any(run.data.tags.get("grpo.starts") == str(it.starts) for run in found):
         return None
-    return client.create_run(experiment, int(it.started * 1000), {"grpo.id": it.id}, it.name[:250])
+    return client.create_run(experiment, int(it.started * 1000), {"grpo.id": it.id}, _text(it.name)[:250])
 
 
 def _rewind(store: Store, run: Run, state: RunState, tags: dict[str, str]) -> int:
@@ -125,8 +125,8 @@ def _send_params(client: MlflowClient, run: Run, folder: Path, point: Point | No
     config = folder / "config.yaml"
     if not config.exists():
         return {}
-    params = (point.choices if point else {}) | dict(_flatten(yaml.load(config.read_bytes(), yaml.CSafeLoader)))
-    params = {_key(key): value[:LONGEST_VALUE] for key, value in params.items()}
+    params = (point.choices if point else {}) | dict(_flatten(yaml.safe_load(config.read_bytes())))
+    params = {_key(key): _text(value)[:LONGEST_VALUE] for key, value in params.items()}
     if new := [Param(key, value) for key, value in params.items() if key not in run.data.params]:
         client.log_batch(run.info.run_id, params=new)
     return {f"now.{key}": value if run.data.params.get(key, value) != value else "" for key, value in params.items()}
@@ -144,6 +144,11 @@ def _key(name: str) -> str:
     """MLflow refuses most punctuation, and names that are not plain relative paths."""
     parts = re.sub(r"[^\w.\- /]", "_", name.replace("@", "_at_"))[:240].split("/")
     return "/".join(part.strip(".") or "_" for part in parts)
+
+
+def _text(text: str) -> str:
+    """With lone surrogates spelt out. Python's strings may hold them, and MLflow's stores and tables cannot."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _send_metrics(client: MlflowClient, run: Run, new: list[records.Record]) -> None:
@@ -171,7 +176,7 @@ def _send_files(client: MlflowClient, run: Run, folder: Path, state: RunState) -
         first = list(islice(records.oldest_first(folder / name), SAMPLES))
         last = [it for it in records.last_step(folder / name)[:SAMPLES] if it not in first]
         rows += [
-            [Path(name).stem, it["step"], records.prompt_text(it), it["completion"], it["reward"]]
+            [Path(name).stem, it["step"], _text(records.prompt_text(it)), _text(it["completion"]), it["reward"]]
             for it in first + last
         ]
     table = {"columns": ["from", "step", "prompt", "completion", "reward"], "data": rows}
@@ -182,9 +187,8 @@ def _send_files(client: MlflowClient, run: Run, folder: Path, state: RunState) -
 
 def _set_tags(client: MlflowClient, run: Run, tags: dict[str, str]) -> None:
     """An empty value removes its tag."""
-    changed = {
-        key: text[:LONGEST_VALUE] for key, text in tags.items() if run.data.tags.get(key, "") != text[:LONGEST_VALUE]
-    }
+    sendable = {key: _text(text)[:LONGEST_VALUE] for key, text in tags.items()}
+    changed = {key: text for key, text in sendable.items() if run.data.tags.get(key, "") != text}
     if new := [RunTag(key, text) for key, text in changed.items() if text]:
         client.log_batch(run.info.run_id, tags=new)
     for key in (key for key, text in changed.items() if not text):
