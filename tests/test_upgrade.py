@@ -1,26 +1,30 @@
 """Folders that the first release made, continued by today's code with their old commands."""
 
+import ast
 import json
 import os
 import subprocess
+import sys
 import tarfile
 
 import pytest
 import yaml
 
 from grpo.config.compose import load
+from grpo.config.keys import leaves
+from grpo.tracking.state import RunState
 from tests.commands import ROOT, read_records, tiny_command
 from tests.runs import run
 
 pytestmark = pytest.mark.slow
 
 FIRST_RELEASE = "a668cef"
-EXPERIMENT = "# @package _global_\nloss: {normalize: token, kl_to_ref_coeff: 0.1}\nlora: {rank: 0}\n"
+EXPERIMENT = "# @package _global_\nloss: {normalize: token, advantage_scale: group, kl_to_ref_coeff: 0.1}\nlora: {rank: 0}\n"
 
 
 @pytest.fixture(scope="module")
 def first_release(tmp_path_factory):
-    """`first_release(arguments)` runs its command."""
+    """`first_release(arguments)` runs a command with that release's code, and returns what it printed."""
     folder = tmp_path_factory.mktemp("first_release")
     if subprocess.run(["git", "archive", "-o", folder / "code.tar", FIRST_RELEASE], cwd=ROOT).returncode:
         pytest.skip("This copy has no git history.")
@@ -28,9 +32,8 @@ def first_release(tmp_path_factory):
         archive.extractall(folder, filter="data")
 
     def command(arguments):
-        python, _, *rest = arguments
-        environment = os.environ | {"PYTHONPATH": str(folder)}
-        subprocess.run([python, folder / "grpo/main.py", *rest], cwd=folder, env=environment, check=True)
+        moved = [folder / "grpo/main.py" if it == str(ROOT / "grpo/main.py") else it for it in arguments]
+        return subprocess.check_output(moved, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)})
 
     return command
 
@@ -93,6 +96,24 @@ def test_a_new_folder_never_gets_the_old_values(tiny, tmp_path, conf):
     assert "lora.rank was 0, and is now 8" in output
 
 
-def test_the_first_releases_values_can_be_asked_for():
-    config = load("experiment=gsm8k_verl", "loss=dr_grpo", "defaults_version=1")
-    assert (config.loss.normalize, config.loss.reference) == ("token", "base")
+def test_version_1_gives_every_key_the_value_that_the_first_release_gave_it(first_release, monkeypatch):
+    """A default or a shipped option that changes must be restored in grpo/config/upgrade.py."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    commands = [f"experiment={name}" for name in ("countdown", "gsm8k", "ifeval", "math")]
+    commands += ["", "lora=none cluster=slurm", "lora=qlora task=math", "experiment=gsm8k_verl loss=dr_grpo lora=none"]
+    script = (
+        "import sys; from grpo.config.compose import load; from grpo.config.keys import leaves\n"
+        "for typed in sys.argv[1:]: print({key: repr(value) for key, value, _ in leaves(load(*typed.split()))})"
+    )
+    printed = first_release([sys.executable, "-c", script, *commands]).decode().splitlines()
+    for typed, first in zip(commands, map(ast.literal_eval, printed), strict=True):
+        config = load(*typed.split(), "defaults_version=1")
+        assert {key: repr(value) for key, value, _ in leaves(config) if key in first} == first, typed
+        assert config.loss.reference == "base"
+
+
+def test_a_folder_that_is_named_after_a_changed_default_is_still_found(tmp_path):
+    (old := tmp_path / "lr=0.0005").mkdir()
+    RunState(status="finished").save(old)
+    (old / "config.yaml").write_text("optimizer: {lr: 0.0005}")
+    assert load("lora=none", f"hydra.run.dir='{tmp_path}/lr=${{optimizer.lr}}'").optimizer.lr == 5e-4

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import pprint
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -50,8 +52,8 @@ class Ledger:
         for point in points:
             name = _folder_name([f"{key}={point.values[key]}" for key in self.swept if key in point.values])
             if name not in self.settings:
-                now, free = _digests(point.config), [old for old in self.settings if old not in named]
-                twins = (old for old in free if not self._changes(old, point.config, now))
+                accepted, free = _accepted(point.config), (old for old in self.settings if old not in named)
+                twins = (old for old in free if not any(self._differing(old, accepted)))
                 name = next(twins, name)
             if name in named:
                 hidden = any(HIDDEN in value for value in point.values.values())
@@ -62,21 +64,14 @@ class Ledger:
 
     def changes(self, name: str, config: Config) -> dict[str, Rule]:
         """The keys in which `config` differs from the one launched under this name."""
-        return self._changes(name, config, _digests(config)) if name in self.settings else {}
+        differing = set(self._differing(name, _accepted(config))) if name in self.settings else set()
+        return {key: rule for key, _, rule in leaves(config) if key in differing}
 
-    def _changes(self, name: str, config: Config, now: dict[str, str]) -> dict[str, Rule]:
-        return {
-            key: rule
-            for key, value, rule in leaves(config)
-            # The first release made its digests with the credentials left in.
-            if key in now and self._launched(name, key) not in (now[key], _digest(repr(value)))
-        }
+    def _differing(self, name: str, accepted: dict[str, set[str | None]]) -> Iterator[str]:
+        return (key for key, digests in accepted.items() if self.settings[name].get(key) not in digests)
 
-    def all_have(self, key: str, value: Any) -> bool:
-        return all(self._launched(name, key) == _digest(repr(value)) for name in self.settings)
-
-    def _launched(self, name: str, key: str) -> str:
-        return self.settings[name].get(key) or _digest(repr(earlier_default(key)))
+    def has_first_defaults(self) -> bool:
+        return all(it.get("defaults_version") in (None, _digest("1")) for it in self.settings.values())
 
     def enter(self, name: str, config: Config) -> None:
         self.settings[name] = _digests(config)
@@ -107,7 +102,17 @@ def _digests(config: Config) -> dict[str, str]:
     """Without credentials, which may change."""
     tree = without_credentials(asdict(config))
     keys = [key for key, _, _ in leaves(config) if not key.startswith(("cluster.", "mlflow."))]
-    return {key: _digest(repr(at(tree, key))) for key in keys}
+    return {key: _digest(pprint.pformat(at(tree, key), width=sys.maxsize)) for key in keys}  # mappings are sorted
+
+
+def _accepted(config: Config) -> dict[str, set[str | None]]:
+    """For each key, what a ledger may hold for the same value. None is a point that is older than the key."""
+    digests, accepted = _digests(config), {}
+    for key, value, _ in leaves(config):
+        if key in digests:
+            as_first_released = _digest(repr(value))  # unsorted, and with the credentials left in
+            accepted[key] = {digests[key], as_first_released, *[None] * (value == earlier_default(key, value))}
+    return accepted
 
 
 def _digest(text: str) -> str:

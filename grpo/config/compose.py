@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from grpo.config import derived, keys, mistakes, upgrade
 from grpo.config.checks import check
-from grpo.config.precedence import Layer, Layers, Values, read_values
+from grpo.config.precedence import Layer, Layers, Options, Values, read_values
 from grpo.config.schema import Config
 from grpo.config.sizes import check_sizes
 from grpo.errors import UserError
@@ -71,7 +72,8 @@ class Composer(ConfigLoaderImpl):
             path.prepend("command-line", f"file://{os.path.abspath(folder)}", SearchPathQuery(provider="main"))
         super().__init__(path)
         self._points: dict[tuple[str, ...], DictConfig] = {}
-        self._sweep_folder: Path | None = None
+        self._old_sweep: bool | None = None  # whether the first release started it; None outside a sweep
+        self._options: Options = {}
         self._values: dict[tuple[str | None, str | None], Values] = {}
         self._notes: dict[tuple[str, ...], list[str]] = {}  # by a command's overrides, to be said when it is checked
         self._said: set[str] = set()
@@ -106,13 +108,13 @@ class Composer(ConfigLoaderImpl):
                 if OmegaConf.get_type(made.config) is Config:
                     derived.follow_the_adapter(made.config, made.set_keys)
                     if version == 1:
-                        upgrade.restore_first_defaults(made.config, made.set_keys)
+                        upgrade.restore_first_defaults(made.config, made.set_keys, made.layers)
                     else:
                         made.notes += derived.lower_the_rate(made.config, made.set_keys)
             return made
 
         chosen = self._choose_version(compose, run_mode)
-        self._notes[tuple(chosen.config.hydra.overrides.task)] = chosen.notes
+        self._notes[_typed(chosen.config)] = chosen.notes
         return chosen.config
 
     def _choose_version(self, compose: Callable[[int], Composition], run_mode: RunMode) -> Composition:
@@ -120,7 +122,8 @@ class Composer(ConfigLoaderImpl):
         current, refusal = None, None
         try:
             current = compose(2)
-            if not current.notes and not self._wants_version_1(current, run_mode):
+            elsewhere = current.notes and self._old_sweep is None and _folder_depends_on_settings(current.config)
+            if not elsewhere and not self._wants_version_1(current, run_mode):
                 return current
         except UserError as error:
             refusal = error
@@ -136,8 +139,8 @@ class Composer(ConfigLoaderImpl):
     def _wants_version_1(self, made: Composition, run_mode: RunMode) -> bool:
         if "defaults_version" in made.set_keys:
             return OmegaConf.select(made.config, "defaults_version", throw_on_resolution_failure=False) == 1
-        if self._sweep_folder:
-            return upgrade.has_first_defaults(self._sweep_folder)
+        if self._old_sweep is not None:
+            return self._old_sweep
         HydraConfig.instance().set_config(made.config)  # for ${hydra:...} in the folder's name
         OmegaConf.set_readonly(made.config.hydra, False)
         # A command is first composed as a sweep, to find out whether it is one.
@@ -152,7 +155,7 @@ class Composer(ConfigLoaderImpl):
             return self._values[place]
 
         made = self._composing
-        layers = Layers(repo, made.config_name, made.overrides, read)
+        layers = Layers(repo, made.config_name, made.overrides, read, self._options)
         if made.version > 1:
             made.notes += layers.let_choices_win()
         made.layers, made.set_keys = layers.all, layers.set_keys()
@@ -168,7 +171,8 @@ class Composer(ConfigLoaderImpl):
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         """Hydra's sweeper asks for each point before the launcher does, so this is where a bad one is named."""
         point = tuple(sweep_overrides)
-        self._sweep_folder = Path(master_config.hydra.sweep.dir)
+        if self._old_sweep is None:
+            self._old_sweep = upgrade.has_first_defaults(Path(master_config.hydra.sweep.dir))
         if point not in self._points:
             try:
                 self._points[point] = super().load_sweep_config(master_config, sweep_overrides)
@@ -188,7 +192,7 @@ class Composer(ConfigLoaderImpl):
         mistakes.refuse_unknown_keys(settings, self.list_groups(""))
         with self.explained():
             config = cast(Config, OmegaConf.to_object(settings))
-        for note in self._notes.get(tuple(composed.hydra.overrides.task), []):
+        for note in self._notes.get(_typed(composed), []):
             if note not in self._said:  # a sweep's points have theirs in common
                 self._said.add(note)
                 terminal.say(note, aside=True)
@@ -218,6 +222,16 @@ class Composer(ConfigLoaderImpl):
             yield
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise mistakes.explain(error, self.list_groups("")) from None
+
+
+def _typed(composed: DictConfig) -> tuple[str, ...]:
+    """The command's overrides, with their interpolations left as they are."""
+    return tuple(cast(list[str], OmegaConf.to_container(composed.hydra.overrides.task)))
+
+
+def _folder_depends_on_settings(composed: DictConfig) -> bool:
+    names = str([OmegaConf.to_container(composed.hydra[kind]) for kind in ("run", "sweep")])
+    return bool(re.search(r"\$\{(?!now:|unique:|hydra\.job\.num)", names))
 
 
 def load(*overrides: str, config_dir: str | None = None) -> Config:

@@ -70,9 +70,11 @@ def default(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def earlier_default(key: str) -> Any:
-    """What a key stood at in a run that is older than the key."""
-    return FIRST_DEFAULTS[key] if key in FIRST_DEFAULTS else default(declared()[key])
+def earlier_default(key: str, value: Any) -> Any:
+    """What a key stood at in a run that is older than the key. One of a user's own schema keeps its `value`."""
+    if key in FIRST_DEFAULTS:
+        return FIRST_DEFAULTS[key]
+    return default(declared()[key]) if key in declared() else value
 
 
 def target(name: str, section: str) -> Any:

@@ -24,6 +24,7 @@ from grpo.config.keys import declared
 
 Key = tuple[Any, ...]  # the names that lead to a value; one in a free-form mapping may itself hold a dot
 Values = dict[Key, Any]
+Options = dict[tuple[Any, ...], list[Values]]  # what a group's options set, by the group and the other choices
 TASK_DATA, TASK_REWARDS = ("task", "train_data"), ("task", "rewards")
 
 
@@ -60,8 +61,9 @@ class Layers:
         config_name: str | None,
         typed: list[str],
         read: Callable[[ResultDefault], Values],
+        known: Options,  # filled in here, so that a sweep's points need not each read every option
     ) -> None:
-        self._repo, self._config_name, self._read = repo, config_name, read
+        self._repo, self._config_name, self._read, self._known = repo, config_name, read, known
         self._overrides = [it for it in OverridesParser.create().parse_overrides(typed) if not it.is_sweep_override()]
         self.all = self._layers(self._overrides)
         groups = {layer.group for layer in self.all}
@@ -126,12 +128,11 @@ class Layers:
 
     def _distinguishing(self, group: str) -> set[Key]:
         """The keys in which the group's options differ, and any other that the chosen one sets."""
-        options = [self._defaults() | _merged(self.all, group)]
-        for name in self._repo.get_group_options(group):
-            other = dataclasses.replace(self._chosen[group], _value=name)
-            overrides = [other if it.key_or_group == group else it for it in self._overrides]
-            with suppress(HydraException, OmegaConfBaseException, yaml.YAMLError):  # it is refused when it is chosen
-                options.append(self._defaults() | _merged(self._layers(overrides), group))
+        choices = [it for it in self._overrides if self._repo.group_exists(it.key_or_group)]
+        place = (group, self._config_name, *(it.input_line for it in choices if it.key_or_group != group))
+        if place not in self._known:
+            self._known[place] = list(self._options(group))
+        options = [self._defaults() | values for values in (_merged(self.all, group), *self._known[place])]
         keys = {key for it in self.all if it.group == group and not it.is_schema for key in it.values}
         for option in options:
             keys |= {key for key, value in option.items() if options[0].get(key, ...) != value}
@@ -139,6 +140,13 @@ class Layers:
         whole = [tuple(name.split(".")) for name in declared() if name.startswith(f"{group}.")]
         keys = {next((mapping for mapping in whole if _within(key, [mapping])), key) for key in keys}
         return keys | ({("task", "reward_weights")} if TASK_REWARDS in keys else set())
+
+    def _options(self, group: str) -> Iterator[Values]:
+        for name in self._repo.get_group_options(group):
+            other = dataclasses.replace(self._chosen[group], _value=name)
+            overrides = [other if it.key_or_group == group else it for it in self._overrides]
+            with suppress(HydraException, OmegaConfBaseException, yaml.YAMLError):  # it is refused when it is chosen
+                yield _merged(self._layers(overrides), group)
 
 
 def read_values(config: Container) -> Values:

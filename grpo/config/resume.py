@@ -44,7 +44,7 @@ def identify(config: Config, inputs: dict[str, str]) -> dict[str, Any]:
 def keep_reference(config: Config, stored: dict[str, Any]) -> None:
     """A checkpoint of the first release keeps its reference, also for a config composed without its folder."""
     if config.defaults_version > 1 and ("reference" not in stored["loss"] or stored.get("defaults_version", 1) == 1):
-        config.defaults_version, config.loss.reference = 1, _stored_value(stored, "loss.reference")
+        config.defaults_version, config.loss.reference = 1, _stored_value(stored, "loss.reference", None)
         log.info("This checkpoint keeps its stored values: loss.reference=%s.", config.loss.reference)
 
 
@@ -115,7 +115,7 @@ def _changes(config: Config, stored: dict[str, Any], fixed: Collection[str]) -> 
     for key, _, rule in leaves(config):
         if key == "defaults_version" or (rule.may_change and key not in fixed):
             continue
-        was, now = _stored_value(stored, key), at(current, key)
+        was = _stored_value(stored, key, now := at(current, key))
         if was != now and (DIGESTS in stored or not _could_hide(was, now)):
             yield f"  {key} was {was!r}, and is now {now!r}"
         elif DIGESTS not in stored:
@@ -139,11 +139,11 @@ def _could_hide(was: Any, now: Any) -> bool:
     return was == now
 
 
-def _stored_value(stored: dict[str, Any], key: str) -> Any:
+def _stored_value(stored: dict[str, Any], key: str, now: Any) -> Any:
     try:
         return at(stored, key)
     except KeyError:
-        return earlier_default(key)
+        return earlier_default(key, now)
 
 
 def _as_json(value: Any) -> Any:

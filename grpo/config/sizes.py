@@ -4,13 +4,15 @@ from grpo.config.keys import leaves
 from grpo.config.schema import Config
 from grpo.errors import UserError
 
-MOST_SAMPLES = 2**20  # of a step or an evaluation, which the first rank holds all at once
+MOST_SAMPLES = 2**22  # of a step or an evaluation, which the first rank holds all at once
 MOST_PROCESSES = 2**14
+FEW_PROMPTS = 64
 LARGEST = {
     "lora.rank": 2**14,
     "inference_model.max_tokens": 10**8,
     "task.max_episode_tokens": 10**8,
     "task.reward_concurrency": MOST_SAMPLES,
+    "train.passes_per_batch": MOST_SAMPLES,
     "train_model.num_devices": MOST_PROCESSES,
     "inference_model.num_replicas": MOST_PROCESSES,
     "inference_model.tensor_parallel_size": MOST_PROCESSES,
@@ -28,8 +30,9 @@ def check_sizes(config: Config) -> None:
         train.prompts_per_step * train.group_size,
         f"train.prompts_per_step={train.prompts_per_step} with train.group_size={train.group_size}",
     )
-    if evaluation.samples > 1:  # eval.max_prompts is only a cap, so on its own it may be as large as one likes
-        _check_samples(min(evaluation.max_prompts or 64, 64) * evaluation.samples, f"eval.samples={evaluation.samples}")
+    # eval.max_prompts is only a cap, which may be far above the number of prompts that there are.
+    prompts = min(evaluation.max_prompts or FEW_PROMPTS, FEW_PROMPTS)
+    _check_samples(prompts * evaluation.samples, f"eval.samples={evaluation.samples}")
 
 
 def _check_samples(count: int, cause: str) -> None:

@@ -10,13 +10,17 @@ from omegaconf import DictConfig, OmegaConf
 
 from grpo.cluster.ledger import Ledger
 from grpo.config.keys import FIRST_DEFAULTS
-from grpo.config.precedence import read_values
+from grpo.config.precedence import Layer, read_values
 from grpo.tracking.redaction import redact
 from grpo.tracking.state import status
 
+# In the first release these set train_model.gradient_checkpointing, which they now leave to `auto`.
+CHECKPOINTED = {f"experiment/{name}" for name in ("countdown", "gsm8k", "ifeval", "math")}
 
-def restore_first_defaults(config: DictConfig, set_keys: Collection[str]) -> None:
-    for key, value in FIRST_DEFAULTS.items():
+
+def restore_first_defaults(config: DictConfig, set_keys: Collection[str], layers: list[Layer]) -> None:
+    checkpointed = any(layer.default.config_path in CHECKPOINTED for layer in layers)
+    for key, value in (FIRST_DEFAULTS | {"train_model.gradient_checkpointing": checkpointed}).items():
         if key not in set_keys:
             OmegaConf.update(config, key, value, force_add=True)
 
@@ -41,7 +45,7 @@ def has_first_defaults(folder: Path) -> bool:
     if version := _version(folder):
         return version == 1
     if (ledger := Ledger(folder)).settings:
-        return ledger.all_have("defaults_version", 1)
+        return ledger.has_first_defaults()
     return (folder / "sweep.json").exists() and {_version(point) for point in folder.iterdir()} - {None} == {1}
 
 

@@ -47,6 +47,7 @@ VLLM = "inference_model.backend=vllm"
         ("train.group_size=1000000000", "train.group_size=1000000000"),
         ("train.group_size=50000 train.prompts_per_step=50000", "2,500,000,000 samples"),
         ("eval.samples=1000000000", "eval.samples=1000000000"),
+        ("train.passes_per_batch=1000000000", "train.passes_per_batch=1000000000"),
         ("lora.rank=1000000000", "lora.rank=1000000000"),
         ("train_model.num_devices=1000000", "train_model.num_devices=1000000 is"),
         ("task.reward_concurrency=1000000000", "task.reward_concurrency=1000000000"),

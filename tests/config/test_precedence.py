@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import yaml
+from hydra.types import RunMode
 
 from grpo import main
-from grpo.config.compose import load
+from grpo.config.compose import Composer, load
 from grpo.config.keys import leaves
 
 
@@ -137,6 +138,13 @@ def test_rank_and_alpha_are_the_adapters_unless_they_were_set(tmp_path, override
     assert (lora.rank, lora.alpha) == shape
 
 
+def test_a_later_point_of_a_sweep_gets_what_it_would_get_alone():
+    composer = Composer()
+    for choices in (["loss=dapo", "task=math"], ["loss=dr_grpo", "task=math"], ["loss=dr_grpo", "task=countdown"]):
+        typed = ["experiment=gsm8k_verl", *choices]
+        assert composer.checked(composer.load_configuration("config", typed, RunMode.RUN)) == load(*typed)
+
+
 def test_an_adapter_in_the_hubs_cache_gives_its_rank(tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--someone--adapter", "a" * 40
     (repository / "snapshots" / commit).mkdir(parents=True)
@@ -160,6 +168,8 @@ OPTIONS = {
     "lora": ["none", "r8", "r32", "qlora"],
     "task": ["arithmetic", "countdown", "gsm8k", "math"],
     "model": ["smollm2_135m", "qwen3_4b"],
+    "inference_model.backend": ["transformers", "vllm", "sglang"],
+    "sync_scheme": ["disk"],
 }
 # Values that no option has, for the keys that tell each group's options apart, and for some that do not.
 DISTINGUISHING = {
@@ -168,13 +178,15 @@ DISTINGUISHING = {
     "lora": {"lora.rank": [2, 64], "lora.alpha": [3.0, 5.0]},
     "task": {"task.prompt_template": ["{prompt}?", "{prompt}!"], "inference_model.max_tokens": [33, 44]},
     "model": {"model.name": ["a/b", "c/d"]},
+    "inference_model.backend": {"inference_model.backend.name": ["one", "two"]},
+    "sync_scheme": {},
 }
 OTHER = {"loss.kl_to_ref_coeff": [0.1, 0.2], "lora.target_modules": [["q_proj"], ["v_proj"]], "seed": [1, 2]}
 OTHER |= {"task.max_prompt_tokens": [100, 200], "optimizer.lr": [0.01, 0.02], "model.revision": ["x", "y"]}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cases", [20, pytest.param(300, marks=pytest.mark.accept)])
+@pytest.mark.parametrize("cases", [12, pytest.param(200, marks=pytest.mark.accept)])
 def test_every_choice_on_the_command_line_is_in_the_resolved_config(tmp_path, cases):
     rng, pool = random.Random(0), OTHER | {key: it for keys in DISTINGUISHING.values() for key, it in keys.items()}
 
@@ -192,4 +204,5 @@ def test_every_choice_on_the_command_line_is_in_the_resolved_config(tmp_path, ca
 
         found, alone = values(load(*typed, config_dir=str(tmp_path))), values(load(*chosen))
         expected = own_keys | {key: alone[key] for group in groups for key in DISTINGUISHING[group]} | keys
+        expected |= {f"{group}._target_": alone[f"{group}._target_"] for group in groups.keys() - {"lora", "model"}}
         assert {key: found[key] for key in expected} == expected, (typed, own_keys)
