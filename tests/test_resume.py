@@ -99,7 +99,7 @@ def test_a_finished_evaluation_is_not_overwritten_by_another(tmp_path):
     model, folder = make_model(tmp_path / "model"), tmp_path / "run"
     run(model, folder, "train.steps=0")
     files = {name: (folder / name).read_bytes() for name in ("evaluations.jsonl", "config.yaml", "run.json")}
-    for change in ("eval.temperature=0.5", "eval.every=0", "task.eval_data=other.csv"):
+    for change in ("eval.temperature=0.5", "eval.every=0", "task.eval_data=other.csv", "task.reward_timeout=1"):
         assert f"{change.partition('=')[0]} was" in run(model, folder, "train.steps=0", change, ok=False).output
     assert "seed was 0" in run(model, folder, "seed=1", ok=False).output
     assert "model.name names has changed" in run(make_model(model, seed=1), folder, "train.steps=0", ok=False).output
@@ -115,7 +115,7 @@ def test_edited_reward_code_is_a_warning_on_a_resume_and_ends_a_repeated_evaluat
     reward = f"task.rewards=[{tmp_path}/mine.py:f]"
     run(tiny(), tmp_path / "evaluation", reward, "train.steps=0")
     for steps in (1, 2):
-        assert "edited" not in run(tiny(), tmp_path / "run", reward, f"train.steps={steps}").output
+        assert "was edited" not in run(tiny(), tmp_path / "run", reward, f"train.steps={steps}").output
     (tmp_path / "my_helper.py").write_text("def score(texts): return [-len(text) for text in texts]")
     assert f"Warning: The code of {tmp_path}/mine.py:f was edited" in run(tiny(), tmp_path / "run", reward).output
     assert "was edited" in (tmp_path / "run/run.log").read_text()

@@ -19,7 +19,9 @@ from tests.runs import run
 pytestmark = pytest.mark.slow
 
 FIRST_RELEASE = "a668cef"
-EXPERIMENT = "# @package _global_\nloss: {normalize: token, advantage_scale: group, kl_to_ref_coeff: 0.1}\nlora: {rank: 0}\n"
+EXPERIMENT = (
+    "# @package _global_\nloss: {normalize: token, advantage_scale: group, kl_to_ref_coeff: 0.1}\nlora: {rank: 0}\n"
+)
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +85,9 @@ def test_a_sweep_knows_its_points_and_gives_new_ones_the_same_values(first_relea
     assert output.count("already finished.") == 2 and "stored values" in output and "only in labels" in output
 
     typed[typed.index("loss=grpo,dr_grpo")] = "loss=dr_grpo"
+    assert "loss=dr_grpo: already finished." in run(tiny(), tmp_path / "unused", *typed, "seed=0,1").output
     typed[typed.index("train.steps=1")] = "train.steps=2"
-    assert "Resuming after step 1," in run(tiny(), tmp_path / "unused", *typed, "seed=0,1").output
+    assert "Resuming after step 1," in run(tiny(), tmp_path / "unused", *typed).output
     names = ["loss=grpo", "loss=dr_grpo", "loss=dr_grpo,seed=1"]
     assert list(json.loads((sweep / "sweep.json").read_text())["points"]) == names
     assert [settings(sweep / name) for name in names[1:]] == [("token", "base", 0)] * 2

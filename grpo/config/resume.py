@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # A resume checks what these stand for. A run that is skipped, as finished or queued, can only be checked by name.
 FIXED_WHEN_SKIPPED = ("model.revision", "task.train_data", "task.eval_data", "train.steps")
+EVALUATING = ("model.", "lora.", "task.", "eval.", "inference_model.")
 DIGESTS = "hidden_digests"
 EVALUATED = ".evaluated.json"  # what a checkpoint would say of a run that only evaluates, and so writes none
 
@@ -96,7 +97,9 @@ def earlier_evaluation(config: Config, folder: Path) -> dict[str, Any] | None:
     if (stored := read_versioned(folder / EVALUATED)) is None:  # the first release kept only the config
         stored = {"config": yaml.safe_load((folder / "config.yaml").read_bytes()), "inputs": {}}
         keep_reference(config, stored["config"])
-    fixed = {*FIXED_WHEN_SKIPPED, *([] if config.eval.every else ["eval.every"])} - {"train.steps"}
+    # Also what a resume may change, such as the engine: a resume keeps its results, and this start would replace them.
+    fixed = {key for key, _, _ in leaves(config) if key.startswith(EVALUATING)}
+    fixed -= {"inference_model.gpu_memory_utilization", *(["eval.every"] if config.eval.every else [])}
     if changes := list(_changes(config, stored["config"], fixed)):
         raise UserError(
             f"{folder} holds a finished evaluation with other settings:\n"

@@ -157,12 +157,12 @@ async def test_other_families_and_temperatures_raise_no_false_alarm(tiny, tmp_pa
         assert GAP in await run.sync.check({})
 
 
-@pytest.mark.parametrize(("noise", "temperature"), [(0.0, 1.0), (0.25, 1.0), (0.25, 0.5)])
+@pytest.mark.parametrize(("noise", "temperature"), [(0.03, 1.0), (0.25, 1.0), (0.25, 0.5)])
 async def test_in_bfloat16_a_noisy_start_warns_and_the_bound_stays_near_the_noise(
     tiny, tmp_path, caplog, noise, temperature
 ):
-    engine, inference, spec = embedded(tiny(), tmp_path, "adapter", "bfloat16")
-    generate = engine.generate
+    engine, inference, spec = embedded(tiny(), tmp_path, "adapter", "float32")  # so that all its noise is known
+    generate, spec = engine.generate, replace(spec, dtype="bfloat16")
 
     async def noisy(request):
         completion = await generate(request)
@@ -170,7 +170,7 @@ async def test_in_bfloat16_a_noisy_start_warns_and_the_bound_stays_near_the_nois
 
     engine.generate = noisy
     async with make_learner(tiny(), temperature=temperature) as learner, join(learner, engine, inference, spec) as run:
-        assert ("per-step proof is weak" in caplog.text) == bool(noise)
+        assert ("per-step proof is weak" in caplog.text) == (noise > 0.1)
         assert await run.sync.check({GAP: noise + 0.1, "sync/gap_tokens": 300}) == {}
         with pytest.raises(ProofError, match="over the bfloat16 bound"):
-            await run.sync.check({GAP: noise + 0.25, "sync/gap_tokens": 300})
+            await run.sync.check({GAP: noise + 0.21, "sync/gap_tokens": 300})
