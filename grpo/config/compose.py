@@ -130,7 +130,7 @@ class Composer(ConfigLoaderImpl):
         with suppress(UserError):
             if self._wants_version_1(first := compose(1), run_mode):
                 if "defaults_version" not in first.set_keys:
-                    first.notes = [upgrade.describe(first.config, current and current.config)]
+                    first.notes = [upgrade.describe(first.config, current.config if current else None)]
                 return first
         if refusal or current is None:
             raise cast(UserError, refusal)
