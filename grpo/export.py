@@ -18,6 +18,7 @@ from grpo.learner.settings import LossSettings, OptimizerSettings, TrainModelSet
 from grpo.learner.worker import LearnerSpec
 from grpo.models.files import fetch, fingerprint
 from grpo.models.settings import LoraSettings, ModelSettings
+from grpo.models.tokenizer import policy_tokenizer
 from grpo.tracking import terminal
 
 
@@ -50,7 +51,11 @@ async def export(source: Path, folder: Path, merge: bool) -> None:
     )
     async with Learner(spec, Ranks(torch.device("cpu"))) as learner:
         await learner.load_state(checkpoint.folder, checkpoint.step)
-        await export_weights(learner, model, folder.absolute(), merge)
+        # The first release trained with the model's tokenizer, whatever the adapter's was.
+        first_release = "reference" not in config["loss"] or config.get("defaults_version") == 1
+        with policy_tokenizer(model, None if first_release else spec.lora.init_from) as tokenizer:
+            prove = config["train"].get("prove_weights", True)
+            await export_weights(learner, tokenizer, folder.absolute(), merge, prove)
 
 
 def main() -> None:

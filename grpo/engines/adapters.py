@@ -1,9 +1,13 @@
 """Which adapters one server holds, and which of them requests still use."""
 
+import json
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+
+from grpo.errors import UserError
 
 
 @dataclass(eq=False)
@@ -46,3 +50,13 @@ class Adapters:
     def newest_among(self, names: Iterable[str]) -> int | None:
         known = set(names)
         return next((adapter.version for adapter in reversed(self.loaded) if adapter.name in known), None)
+
+
+def unserved(engine: str, folder: Path) -> UserError:
+    """For a server that has refused the layers of the adapter in `folder`."""
+    config = json.loads((folder / "adapter_config.json").read_text())
+    layers = ", ".join(sorted({name.rpartition(".")[2] for name in config["target_modules"]}))
+    return UserError(
+        f"{engine} cannot serve an adapter of rank {config['r']} on all of these layers: {layers}. "
+        "Set sync_scheme=disk, which sends merged weights, or name fewer layers in lora.target_modules."
+    )

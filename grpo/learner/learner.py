@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import Any, Self
 import torch
 from safetensors import SafetensorError
 
-from grpo.errors import GrpoError
+from grpo.errors import GrpoError, UserError
 from grpo.learner.ranks import Ranks
 from grpo.learner.worker import LearnerSpec, Worker
 from grpo.models.host import release_cores
+from grpo.models.names import Named, as_stored
 from grpo.trajectory import Group, Metrics, Prompt, Trajectory
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,11 @@ class Learner:
     async def __aenter__(self) -> Self:
         try:
             await self._call("build", self._spec)
+            if self._spec.lora.init_from and (difference := await self._call("compare_with_start")):
+                raise UserError(
+                    f"lora.init_from={self._spec.lora.init_from} would not start the policy that peft gives: loaded by "
+                    f"peft, {difference}. Check that it was made for model.name, or merge it and train that."
+                )
         except BaseException:
             await self.__aexit__()
             raise
@@ -67,8 +73,11 @@ class Learner:
                 release_cores()
 
     async def _call(self, method: str, *arguments: Any) -> Any:
+        return await self._on_thread(self._run, method, arguments)
+
+    async def _on_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         # Shielded: a command that was queued always runs, so that `restore` follows `perturb`.
-        return await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._run, method, arguments)))
+        return await asyncio.shield(asyncio.wrap_future(self._thread.submit(function, *arguments)))
 
     @property
     def intact(self) -> bool:
@@ -113,11 +122,15 @@ class Learner:
 
     async def weights(self) -> AsyncIterator[tuple[str, torch.Tensor]]:
         await self._call("start_export")
-        while (named := await self._call("next_weight")) is not None:
+        stream: Iterator[Named] = iter(lambda: self._run("next_weight", ()), None)
+        if self._spec.stored_names:
+            stream = as_stored(self.worker.model, stream, self.worker.enclosing)
+        while (named := await self._on_thread(next, stream, None)) is not None:
             yield named
 
     async def save_adapter(self, folder: Path) -> None:
-        await self._call("save_adapter", folder)
+        """For the engines; users get `save_loadable`."""
+        await self._call("save_adapter", folder, True)
 
     async def save_base(self, folder: Path) -> None:
         await self._call("save_base", folder)
@@ -130,11 +143,22 @@ class Learner:
             else:
                 await self._call("save_model", folder, torch.float32)
 
+    async def prove_saved(self, folder: Path) -> None:
+        """Raises unless what `save_loadable` has just written is the policy."""
+        async with self._lock:
+            if difference := await self._call("compare_with_saved", folder):
+                raise GrpoError(
+                    f"What was saved is not the trained policy: loaded the plain way, {difference}. It was not kept; "
+                    "the checkpoint is intact. Run again in the same folder with the other value of "
+                    "train.merge_adapter, or with train.prove_weights=false to keep it unproved."
+                )
+
     async def save_state(self, folder: Path) -> None:
         async with self._lock:
             await self._call("save_state", folder)
 
     async def load_state(self, folder: Path, version: int) -> None:
+        await self._on_thread(self.worker.check_state, folder)
         await self._call("load_state", folder)
         self.version = version
 

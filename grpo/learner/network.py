@@ -1,5 +1,6 @@
 """A model as a function from samples to the log-probs of their sampled tokens. This is the FSDP root."""
 
+import bisect
 import logging
 import random
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import torch
 from grpo.learner.head import Scores, score_hidden, score_logits
 from grpo.learner.packing import ATTENTION, Row
 from grpo.learner.samples import Sample
-from grpo.models.fit import long_range_obstacle
+from grpo.models.fit import long_range_obstacle, rope_switch
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Network(torch.nn.Module):
         self.packs = False
         self._windows: dict[int, int | None] = {}
         self._kernel = ""
+        self._switch = rope_switch(model.config.get_text_config())
 
     @property
     def attention(self) -> str:
@@ -50,28 +52,53 @@ class Network(torch.nn.Module):
         return score_hidden(head, self.vocab_size, hidden, targets, self.temperature, entropy_gradient)
 
     def _plain(self, sample: Sample, entropy_gradient: bool) -> Scores:
-        ids, sampled = (torch.tensor(values, device=self.device) for values in (sample.ids, sample.sampled))
-        logits = self.model(input_ids=ids[None, :-1], use_cache=False, logits_to_keep=sampled - 1).logits[0]
-        if len(logits) != len(sampled):  # the model ignores logits_to_keep
-            logits = logits[sampled - 1]
-        return score_logits(logits, ids[sampled], self.temperature, entropy_gradient)
+        ids = torch.tensor(sample.ids, device=self.device)
+        parts = [sample.sampled]
+        if self._switch:  # early tokens were sampled while the sequence still had the encoding of a short one
+            early = bisect.bisect_right(sample.sampled, self._switch)
+            parts = [sample.sampled[:early], sample.sampled[early:]]
+        in_step = torch.distributed.is_initialized()  # sharded, every rank must make the same number of passes
+        first, *later = (self._logits(ids, part) for part in parts if part or in_step)
+        logits = torch.cat([first, *later]) if later else first
+        return score_logits(logits, ids[sample.sampled], self.temperature, entropy_gradient)
+
+    def _logits(self, ids: torch.Tensor, positions: list[int]) -> torch.Tensor:
+        """Those that predict the tokens at `positions`."""
+        sources = torch.tensor(positions or [1], device=self.device) - 1
+        inputs = ids[None, : max(positions, default=1)]
+        logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=sources).logits[0]
+        if len(logits) != len(sources):  # the model ignores logits_to_keep
+            logits = logits[sources]
+        return logits if positions else logits[:0]
 
     @torch.no_grad()
     def try_packing(self) -> None:
         """Packs from now on, if that gives what the model's own forward pass gives."""
         samples = trial_samples(self.vocab_size)
         expected = torch.cat([self([sample])[0] for sample in samples])
+        plain_head = self._has_plain_head(samples[0])
         original = self.model.config._attn_implementation
         self.model.set_attn_implementation(ATTENTION)
         self.packs = True
         try:
             gap = (self(samples)[0] - expected).abs().mean().item() * min(1, self.temperature)
-        except TypeError:  # its forward pass takes no further keywords
+        except (TypeError, AttributeError):  # it takes no further keywords, or has no separate body
             gap = float("inf")
-        if not gap <= ROUNDING[self.dtype] or long_range_obstacle(self.model.config.get_text_config(), self._windows):
+        obstacle = long_range_obstacle(self.model.config.get_text_config(), self._windows)
+        if obstacle or not plain_head or not gap <= ROUNDING[self.dtype]:
             log.warning("This model's layers cannot share a prompt, so the learner takes one sample at a time.")
             self.model.set_attn_implementation(original)
             self.packs = False
+
+    def _has_plain_head(self, sample: Sample) -> bool:
+        """Whether the logits are exactly the output layer's. A soft cap, as in Gemma, can be smaller than rounding."""
+        seen = []
+        with (
+            self.model.get_output_embeddings().register_forward_hook(lambda _, __, raw: seen.append(raw.clone())),
+            self.model.register_forward_hook(lambda _, __, output: seen.append(output.logits)),
+        ):
+            self([sample])
+        return len(seen) == 2 and torch.equal(seen[0].float(), seen[1].float())
 
 
 def trial_samples(vocab_size: int) -> list[Sample]:

@@ -18,7 +18,7 @@ from grpo.trajectory import Metrics
 class Saver:
     learner: Learner
     folder: Path
-    model: Path
+    model: Path  # the folder of the tokenizer
     settings: TrainSettings
     identity: dict[str, Any]  # stored in each checkpoint, for a resume to compare with
     best_reward: float | None = None
@@ -44,10 +44,13 @@ class Saver:
             self.best_reward = reward
 
     async def export(self, name: str) -> None:
-        await export_weights(self.learner, self.model, self.folder / name, self.settings.merge_adapter)
+        prove = self.settings.prove_weights and name == "final"  # the others are written by the same code
+        await export_weights(self.learner, self.model, self.folder / name, self.settings.merge_adapter, prove)
 
 
-async def export_weights(learner: Learner, model: Path, folder: Path, merge: bool) -> None:
+async def export_weights(learner: Learner, model: Path, folder: Path, merge: bool, prove: bool = False) -> None:
     with replacing(folder) as draft:
         await learner.save_loadable(draft, merge)
         AutoTokenizer.from_pretrained(model).save_pretrained(draft)
+        if prove:
+            await learner.prove_saved(draft)

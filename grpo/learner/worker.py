@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from grpo.learner import export
-from grpo.learner.building import ADAPTER, add_adapter, load_base, lora_layers
+from grpo.errors import UserError
+from grpo.learner import export, reloading
+from grpo.learner.building import add_adapter, load_base
 from grpo.learner.loss import Loss
 from grpo.learner.memory import save_memory
 from grpo.learner.minibatches import minibatches
@@ -18,12 +21,16 @@ from grpo.learner.network import Network
 from grpo.learner.optimizer import Optimizer, learning_rate
 from grpo.learner.perturbing import perturb
 from grpo.learner.ranks import Ranks, local
+from grpo.learner.reference import AdapterReference
 from grpo.learner.samples import deal, flatten
 from grpo.learner.settings import MICRO_BATCH_TOKENS, OptimizerSettings, TrainModelSettings, TrainSettings
 from grpo.learner.update import MicroBatch, Update
+from grpo.models.files import fetch_adapter
 from grpo.models.host import release_memory
 from grpo.models.linear import speed_up
+from grpo.models.names import Named, enclosing_model
 from grpo.models.settings import LoraSettings, ModelSettings
+from grpo.models.targets import has_no_effect
 from grpo.trajectory import Group, Metrics
 
 CPU = torch.device("cpu")
@@ -46,6 +53,7 @@ class LearnerSpec:
     loss: Loss
     offload: bool = False  # keep the optimizer's state on the host between steps, to leave an engine more room
     shares_device: bool = False  # with a server, which can take only the memory that this process has handed back
+    stored_names: bool = False  # servers know tensors by their names in the checkpoint, not by those in transformers
 
 
 class Worker:
@@ -66,12 +74,14 @@ class Worker:
         self._frozen = None
         if self.adapter is None and spec.loss.settings.kl_to_ref_coeff:
             self._frozen = self._network(load_base(spec.model, dtype, ranks.load_device))
+        from_start = bool(spec.loss.settings.kl_to_ref_coeff) and spec.loss.settings.reference == "start"
+        self.reference = AdapterReference(self.network, ranks, keep_adapter=from_start and bool(spec.lora.init_from))
         trainable = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
         self.optimizer = Optimizer(trainable, spec.optimizer)
         budget = spec.train_model.micro_batch_tokens or MICRO_BATCH_TOKENS[ranks.device.type]
         self._budget = budget if self.network.packs else 0
         self._originals: list[Tensor] = []
-        self._stream: Iterator[export.Named] = iter(())
+        self._stream: Iterator[Named] = iter(())
         self._rest()
         release_memory()
 
@@ -116,15 +126,8 @@ class Worker:
             logprobs = self._frozen(micro)[0]
             self.ranks.put_away(self._frozen)
             return logprobs
-        # peft's disable_adapter also toggles requires_grad, which FSDP tracks.
-        layers = lora_layers(self.model).values()
-        for layer in layers:
-            layer.set_scale(ADAPTER, 0.0)
-        try:
+        with self.reference.in_place():
             return self.network(micro)[0]
-        finally:
-            for layer in layers:
-                layer.set_scale(ADAPTER, 1.0)
 
     @torch.no_grad()
     def logprobs(self, groups: Sequence[Group]) -> list[list[float]]:
@@ -152,17 +155,29 @@ class Worker:
     def start_export(self) -> None:
         self._stream = export.merged_weights(self.model)
 
-    def next_weight(self) -> export.Named | None:
+    def next_weight(self) -> Named | None:
         return next(self._stream, None)
 
-    def save_adapter(self, folder: Path) -> None:
+    @cached_property
+    def enclosing(self) -> Any:
+        return enclosing_model(self.model, self.spec.model)
+
+    @property
+    def _hosts(self) -> list[Any]:
+        """A model of each class that users load this checkpoint as. The checkpoint's own is the last."""
+        return [self.model] if self.enclosing is None else [self.model, self.enclosing]
+
+    def save_adapter(self, folder: Path, for_engines: bool = False) -> None:
         tensors = export.adapter_weights(self.model)
         if self.ranks.rank == 0 and self.adapter is not None:
             base, revision = self._base()
             config = dataclasses.replace(
                 self.adapter, base_model_name_or_path=base, revision=revision, inference_mode=True
             )
-            export.write_adapter(tensors, config, folder)
+            hosts = self._hosts
+            if for_engines:
+                config, hosts = export.without_rslora(config), [hosts[-1 if self.spec.stored_names else 0]]
+            export.write_adapter(tensors, config, hosts, folder)
 
     def _base(self) -> tuple[str, str | None]:
         """What peft is to load an adapter onto. A Hub model's folder is named after its commit."""
@@ -175,18 +190,58 @@ class Worker:
         tensors = export.merged_weights(self.model)
         try:
             if self.ranks.rank == 0:
-                export.write_model(self.model, tensors, dtype, folder)
+                export.write_model(self.model, tensors, dtype, folder, self.enclosing)
         finally:
             for _ in tensors:  # also after a full disk, or the other ranks would wait for ever
                 pass
 
     def save_base(self, folder: Path) -> None:
         """The frozen model as the learner computes with it, so with QLoRA dequantized."""
-        export.write_model(self.model, export.merged_weights(self.model, adapter=False), self.spec.dtype, folder)
+        tensors = export.merged_weights(self.model, adapter=False)
+        export.write_model(self.model, tensors, self.spec.dtype, folder, self.enclosing)
         AutoTokenizer.from_pretrained(self.spec.model).save_pretrained(folder)
+
+    def compare_with_start(self) -> str | None:
+        """How `lora.init_from`, as peft loads it onto the class that it was made on, differs from the policy."""
+        folder = fetch_adapter(str(self.spec.lora.init_from))
+        return self._compare(folder, [reloading.host_of(folder, self._hosts)])
+
+    def compare_with_saved(self, folder: Path) -> str | None:
+        """How the weights in `folder`, loaded the plain way, differ from the policy. Only the first rank can tell."""
+        return self._compare(folder, self._hosts)
+
+    def _compare(self, folder: Path, hosts: Sequence[Any]) -> str | None:
+        # The other ranks may not see a folder that was just written, so the first one says what it holds.
+        is_adapter = self.ranks.from_leader((folder / "adapter_config.json").exists())
+        [logprobs] = self.logprobs([reloading.probe(self.network.vocab_size)])
+        marks = reloading.adapter_marks(self.model) if is_adapter else reloading.model_marks(self.model)
+        if self.ranks.rank:
+            return None
+        expected = reloading.Expectation(self.network, logprobs, marks)
+        try:
+            if is_adapter:
+                expected.check_adapter(folder, self.spec.model, hosts)
+            else:
+                expected.check_model(folder)
+        except reloading.Differs as difference:
+            return str(difference)
+        finally:
+            release_memory()
+        return None
 
     def save_state(self, folder: Path) -> None:
         self._transfer("save", folder)
+
+    def check_state(self, folder: Path) -> None:
+        """Loading would pass over tensors that this model lacks. This needs no other rank."""
+        import torch.distributed.checkpoint as dcp
+
+        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata.keys()
+        if lost := [name for name in stored - self.optimizer.state().keys() if not has_no_effect(name)]:
+            raise UserError(
+                f"{folder} holds {max(lost)}, which this run does not train. If that is LoRA on stacked experts, "
+                "which engines never received, start a new run in another hydra.run.dir."
+            )
 
     def load_state(self, folder: Path) -> None:
         self._transfer("load", folder)

@@ -20,6 +20,10 @@ def fetch(name: str, revision: str | None = None, *, key: str = "model.name", ma
     return folder.resolve()
 
 
+def fetch_adapter(name: str) -> Path:
+    return fetch(name, key="lora.init_from", marker="adapter_config.json")
+
+
 def fetch_config(name: str, revision: str | None = None) -> Path:
     """A folder that holds the model's config.json. No weights are downloaded, and none need be there."""
     folder = Path(name).expanduser()
@@ -52,7 +56,8 @@ def _download(name: str, revision: str | None, key: str, patterns: list[str] = P
 def fingerprint(folder: Path) -> str:
     """Tells one model from another. Weights are only sampled, since reading all could take minutes."""
     digest = hashlib.sha256()
-    for pattern in ("config.json", "tokenizer*", "*.jinja"):
+    config = "config.json" if (folder / "config.json").exists() else "adapter_config.json"
+    for pattern in (config, "tokenizer*", "*.jinja"):
         for path in sorted(filter(Path.is_file, folder.glob(pattern))):
             digest.update(path.read_bytes())
     for path in sorted(folder.glob("*.safetensors")):

@@ -15,3 +15,9 @@ def long_range_obstacle(config: Any, windows: Mapping[int, int | None]) -> str |
     if windows != {layer: known.get(kind, -1) for layer, kind in enumerate(kinds)}:
         return "not all of its layers are full or sliding-window attention"
     return None
+
+
+def rope_switch(config: Any) -> int | None:
+    """With LongRoPE, as in Phi, a sequence longer than this has all of its positions encoded in another way."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None

@@ -54,6 +54,15 @@ def randomise_adapter(model, seed=1):
                 parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.05)
 
 
+def make_peft_adapter(model, folder, kind=AutoModelForCausalLM, seed=1, **options):
+    """Saves what supervised training with peft might leave, and returns that model."""
+    options = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
+    adapted = peft.get_peft_model(kind.from_pretrained(model), peft.LoraConfig(**options)).eval()
+    randomise_adapter(adapted, seed)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
 class PlainPolicy:
     def __init__(self, folder, lora, temperature=1.0):
         self.temperature = temperature

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from grpo.engines.embedded.layers import Layer
 from grpo.errors import EngineError
-
-PEFT_PREFIX = "base_model.model."
+from grpo.models.names import PEFT_PREFIX
 
 
 @dataclass(frozen=True, eq=False)

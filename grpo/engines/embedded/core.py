@@ -8,7 +8,7 @@ from grpo.engines.embedded.adapters import Mixer
 from grpo.engines.embedded.fitting import choose_decoder
 from grpo.engines.embedded.layers import Prepacked
 from grpo.engines.embedded.limits import CACHE_SHARE, CPU_CACHE_BYTES, MAX_ROWS
-from grpo.engines.embedded.plain import PlainDecoder
+from grpo.engines.embedded.plain import PlainDecoder, UncachedDecoder
 from grpo.engines.embedded.scheduler import Scheduler
 from grpo.engines.embedded.shared import SharedDecoder
 from grpo.engines.embedded.weights import Weights
@@ -17,6 +17,7 @@ from grpo.engines.settings import UNPLANNED_UTILIZATION, InferenceSettings
 from grpo.errors import EngineError
 from grpo.models.halving import halve_embedding
 from grpo.models.loading import load_model
+from grpo.models.sizes import cached_values
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Core:
         self.vocab_size: int = model.get_input_embeddings().num_embeddings
         make_decoder = choose_decoder(model)
         # On the plain path, a model may read a layer's `weight` instead of calling the layer.
-        prepack = make_decoder is not PlainDecoder
+        prepack = make_decoder not in (PlainDecoder, UncachedDecoder)
         self.weights = Weights(model, self._mixer, int8=settings.quantization == "int8", prepack=prepack)
         if spec.lora_rank and isinstance(model.get_output_embeddings(), Prepacked):  # no update changes the base
             halve_embedding(model)
@@ -49,7 +50,8 @@ class Core:
     def paths(self) -> dict[str, str]:
         decoder = self.scheduler.decoder
         if not isinstance(decoder, SharedDecoder):
-            return {"engine_decoder": "plain", "engine_cuda_graphs": "false"}
+            name = "uncached" if isinstance(decoder, UncachedDecoder) else "plain"
+            return {"engine_decoder": name, "engine_cuda_graphs": "false"}
         return {"engine_decoder": "shared", "engine_cuda_graphs": str(decoder.uses_graphs).lower()}
 
     def awake_weights(self) -> Weights:
@@ -70,14 +72,11 @@ class Core:
 
     def _count_cache_tokens(self, utilization: float, spec: EngineSpec) -> int:
         """From sizes alone, never from free memory, which would make batches differ between runs."""
-        room, config = CPU_CACHE_BYTES, self._model.config.get_text_config()
+        room = CPU_CACHE_BYTES
         if self._device.type == "cuda":
             total = torch.cuda.get_device_properties(self._device).total_memory
             room = max(0, int(CACHE_SHARE * (utilization * total - self._model.get_memory_footprint())))
-        heads = getattr(config, "num_attention_heads", 1)
-        size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        width = (getattr(config, "num_key_value_heads", None) or heads) * size
-        tokens = room // (2 * config.num_hidden_layers * width * getattr(torch, spec.dtype).itemsize)
+        tokens = room // (cached_values(self._model.config) * getattr(torch, spec.dtype).itemsize)
         if self._device.type == "cuda" and tokens < 2 * spec.context_tokens:
             log.warning(
                 "At inference_model.gpu_memory_utilization=%g the engine's cache holds %d tokens, and a sample can "

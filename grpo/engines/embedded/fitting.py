@@ -11,7 +11,7 @@ import torch
 from grpo.engines.embedded import attention
 from grpo.engines.embedded.adapters import Mixer
 from grpo.engines.embedded.graph import warn_of_no_graphs
-from grpo.engines.embedded.plain import PlainDecoder
+from grpo.engines.embedded.plain import PlainDecoder, UncachedDecoder
 from grpo.engines.embedded.row import Decoder, Row
 from grpo.engines.embedded.shared import SharedDecoder
 from grpo.engines.protocol import Request
@@ -43,13 +43,25 @@ def choose_decoder(model: Any) -> Callable[[Any, Mixer, int], Decoder]:
     except Exception as error:  # whatever an unknown architecture raises, it does not fit
         log.warning("The engine runs this model by its slower, plain path: %s.", str(error).splitlines()[0])
     model.set_attn_implementation(own_attention)
+    return _choose_plain_decoder(model, tokens, expected)
+
+
+def _choose_plain_decoder(model: Any, tokens: torch.Tensor, expected: torch.Tensor) -> type[PlainDecoder]:
     try:
         _compare(PlainDecoder(model, Mixer(), 0), tokens, expected, TOLERANCE[model.dtype])
-    except (attention.Unfit, AttributeError, TypeError) as error:
+        return PlainDecoder
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # it has no cache, or one of a kind of its own
+        reason = str(error).partition("\n")[0]
+    try:
+        _compare(UncachedDecoder(model, Mixer(), 0), tokens, expected, TOLERANCE[model.dtype])
+    except attention.Unfit:
         raise UserError(
-            f"model.name: the embedded engine cannot run this model ({error}). Set inference_model.backend=vllm."
+            "model.name is not a causal language model: what it predicts at a token depends on the tokens after it."
         ) from None
-    return PlainDecoder
+    log.warning("The engine cannot use this model's cache (%s), so it reads a whole sample for each token.", reason)
+    return UncachedDecoder
 
 
 def _tried_shared_decoder(model: Any, tokens: torch.Tensor, expected: torch.Tensor) -> SharedDecoder:

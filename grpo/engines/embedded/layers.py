@@ -63,6 +63,12 @@ class Prepacked(Layer):
         super().__init__(original, adapt)
         self.store(original.weight)
 
+    @property
+    def weight(self) -> Tensor:
+        """For the few models that look at it, such as Hunyuan's router."""
+        dense = self.packed.to_dense()
+        return dense.T if self.transposed else dense
+
     def multiply(self, x: Tensor) -> Tensor:
         return onednn_linear(x, self.packed, self.bias)
 
@@ -79,6 +85,11 @@ class Int8(Layer):
     def __init__(self, original: Any, adapt: Callable[[Tensor, Tensor], None]) -> None:
         super().__init__(original, adapt)
         self.steps, self.scale = map(nn.Buffer, _quantize(self.upright(original.weight)))
+
+    @property
+    def weight(self) -> Tensor:
+        dense = (self.steps * self.scale).to(self.dtype)
+        return dense.T if self.transposed else dense
 
     def multiply(self, x: Tensor) -> Tensor:
         steps, scale = _quantize(x)

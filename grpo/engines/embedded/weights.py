@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
 from grpo.engines.embedded.adapters import Mixer
 from grpo.engines.embedded.layers import Dense, Int8, Layer, Prepacked
@@ -15,6 +14,7 @@ from grpo.engines.protocol import Bucket
 from grpo.errors import EngineError
 from grpo.models.host import release_memory
 from grpo.models.linear import suits_onednn
+from grpo.models.targets import is_linear
 
 
 class Weights:
@@ -25,7 +25,7 @@ class Weights:
         self._tied: dict[str, list[str]] = {}  # all the names of the tensor with this name
         self._read_names()
         self.layers: dict[str, Layer] = {}
-        for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+        for name in [name for name, module in model.named_modules() if is_linear(module)]:
             original = model.get_submodule(name)
             kind: type[Layer] = Prepacked if prepack and suits_onednn(original.weight) else Dense
             if int8 and original is not model.get_output_embeddings():
