@@ -30,6 +30,7 @@ from grpo.learner.saver import Saver
 from grpo.learner.worker import LearnerSpec
 from grpo.loop import Loop
 from grpo.models.files import fetch, fingerprint
+from grpo.models.tokenizer import policy_tokenizer
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.batches import Batch, Rollouts
 from grpo.rollout.evaluation import Evaluator
@@ -116,6 +117,7 @@ def learner_spec(config: Config, model: Path, device: torch.device, offload: boo
         optimizer=config.optimizer,
         loss=target(loss._target_, "loss")(loss),
         offload=offload,
+        stored_names=not inference.backend.embedded,
     )
 
 
@@ -160,8 +162,12 @@ class Run:
             self.parts.enter_context(tracker)
         with stop.blocking():
             model = fetch(config.model.name, config.model.revision)
+            first_release = getattr(config, "defaults_version", 2) == 1  # it ignored an adapter's tokenizer
+            tokenizer = self.parts.enter_context(
+                policy_tokenizer(model, None if first_release else config.lora.init_from)
+            )
             rows = target(config.task._target_, "task")(config.task, config.seed)
-        task = await enter(load_task(config.task, rows, model, inference.max_tokens))
+        task = await enter(load_task(config.task, rows, tokenizer, inference.max_tokens))
         inputs = {"model.name": fingerprint(model), "task.train_data": task.fingerprint}
         if config.lora.init_from:
             with stop.blocking():
@@ -201,7 +207,7 @@ class Run:
             learner=learner,
             sync=sync,
             tracker=tracker,
-            saver=Saver(learner, self.folder, model, config.train, identity, saved.get("best_reward")),
+            saver=Saver(learner, self.folder, tokenizer, config.train, identity, saved.get("best_reward")),
             stop=stop,
             unlogged=saved["unlogged"] and Batch.from_json(saved["unlogged"]),
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from grpo.engines.adapters import Adapter, Adapters
+from grpo.engines.adapters import Adapter, Adapters, unserved
 from grpo.engines.client import Client, Refused
 from grpo.engines.process import ServerProcess
 from grpo.engines.protocol import Bucket, Completion, EngineSpec, Request, Slot
@@ -43,6 +43,7 @@ class ServerEngine(ABC):
     SUPPORTED: ClassVar[str]
     SHALLOW_PING: ClassVar[str]  # answered by the HTTP process alone
     DEEP_PING: ClassVar[str]  # answered by the process that holds the model
+    UNSERVED_LAYERS: ClassVar[str]  # in its answer to an adapter on layers that cannot have one
 
     def __init__(self, server: Server) -> None:
         self.server, self.name, self.slot = server, server.name, server.slot
@@ -185,7 +186,12 @@ class ServerEngine(ABC):
 
     async def load_adapter(self, folder: Path, version: int) -> None:
         adapter, adapters = Adapter(version), self._adapters
-        await self._load_adapter(adapter.name, folder.resolve())
+        try:
+            await self._load_adapter(adapter.name, folder.resolve())
+        except Refused as refusal:
+            if self.UNSERVED_LAYERS not in str(refusal):
+                raise
+            raise unserved(self.name, folder) from None
         adapters.loaded.append(adapter)
         await self._unload_all(self._adapters.claim_unused())
 

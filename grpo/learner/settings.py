@@ -35,6 +35,9 @@ class TrainSettings:
     )
     keep_best: bool = setting(False, "Keep the weights of the best evaluation in best/.", may_change=True)
     merge_adapter: bool = setting(False, "Write loadable weights as a whole model, with LoRA merged.", may_change=True)
+    prove_weights: bool = setting(
+        True, "Load final/ with plain transformers or peft, and check that it is the trained policy.", may_change=True
+    )
 
 
 @dataclass

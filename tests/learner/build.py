@@ -12,15 +12,16 @@ from grpo.learner.worker import LearnerSpec, Worker
 from grpo.models.settings import LoraSettings, ModelSettings
 
 
-def make_spec(model, dtype=torch.float32, temperature=1.0, max_tokens=24, offload=False, **keys):
+def make_spec(model, dtype=torch.float32, temperature=1.0, max_tokens=24, offload=False, stored_names=False, **keys):
     """Other keywords are keys of the lora, train, train_model, optimizer or loss sections, such as `rank=0`."""
     sections = []
     for kind in (LoraSettings, TrainSettings, TrainModelSettings, OptimizerSettings, LossSettings):
         sections.append(kind(**{f.name: keys.pop(f.name) for f in dataclasses.fields(kind) if f.name in keys}))
     assert not keys, keys
     *others, loss = sections
+    origin = ModelSettings(str(model))
     return LearnerSpec(
-        model, ModelSettings(str(model)), dtype, temperature, max_tokens, 0, *others, Loss(loss), offload
+        model, origin, dtype, temperature, max_tokens, 0, *others, Loss(loss), offload, stored_names=stored_names
     )
 
 

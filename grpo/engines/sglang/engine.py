@@ -30,6 +30,7 @@ NO_FLUSH = {"flush_cache": False}  # flushing is a phase of its own
 class SglangEngine(ServerEngine):
     # Its /health generates a token, and so hangs while it is paused.
     SUPPORTED, SHALLOW_PING, DEEP_PING = RELEASE, "/model_info", "/server_info"
+    UNSERVED_LAYERS = "and target modules"
 
     async def _check_ready(self) -> None:
         await self.client.get("/model_info", self.server.backend.ping_timeout_s)

@@ -10,6 +10,7 @@ from grpo.engines.protocol import EngineSpec, Slot
 from grpo.engines.vllm import recipes
 from grpo.engines.vllm.engine import VllmEngine
 from grpo.errors import UserError
+from grpo.models.sizes import attention_shapes, cached_values
 
 PLUGINS = Path(__file__).with_name("plugins")
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -77,15 +78,13 @@ def _adapter_flags(spec: EngineSpec) -> list[str]:
 def _cpu_flags(spec: EngineSpec, model: Mapping[str, Any]) -> list[str]:
     from transformers import AutoConfig  # which knows each family's names for these sizes
 
-    config = AutoConfig.from_pretrained(spec.model).get_text_config()
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if head_size not in recipes.HEAD_SIZES:
+    config = AutoConfig.from_pretrained(spec.model)
+    if unfit := {size for _, size in attention_shapes(config)} - set(recipes.HEAD_SIZES):
         raise UserError(
-            f"vLLM on a CPU has attention for head sizes {recipes.HEAD_SIZES}, and model.name has {head_size}. "
+            f"vLLM on a CPU has attention for head sizes {recipes.HEAD_SIZES}, and model.name has {max(unfit)}. "
             "Use another model, or inference_model.backend=transformers."
         )
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    token_bytes = 2 * config.num_hidden_layers * heads * head_size * (4 if spec.dtype == "float32" else 2)
+    token_bytes = cached_values(config) * (4 if spec.dtype == "float32" else 2)
     return flags(
         enforce_eager=True,
         block_size=32,  # only whole blocks of a prompt are shared, and the default is 128

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class VllmEngine(ServerEngine):
     SUPPORTED, SHALLOW_PING, DEEP_PING = RELEASE, "/health", "/is_paused"
+    UNSERVED_LAYERS = "expected target modules"
 
     async def _check_ready(self) -> None:
         if (await self.client.get("/is_paused", self.server.backend.ping_timeout_s))["is_paused"]:
