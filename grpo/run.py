@@ -162,10 +162,8 @@ class Run:
             self.parts.enter_context(tracker)
         with stop.blocking():
             model = fetch(config.model.name, config.model.revision)
-            first_release = getattr(config, "defaults_version", 2) == 1  # it ignored an adapter's tokenizer
-            tokenizer = self.parts.enter_context(
-                policy_tokenizer(model, None if first_release else config.lora.init_from)
-            )
+            start = config.lora.init_from if config.defaults_version > 1 else None  # version 1 ignored its tokenizer
+            tokenizer = self.parts.enter_context(policy_tokenizer(model, start))
             rows = target(config.task._target_, "task")(config.task, config.seed)
         task = await enter(load_task(config.task, rows, tokenizer, inference.max_tokens))
         inputs = {"model.name": fingerprint(model), "task.train_data": task.fingerprint}

@@ -10,7 +10,8 @@ import pytest
 
 from grpo.config.compose import load
 from grpo.config.keys import leaves
-from tests.commands import ROOT, read_records
+from grpo.main import SUBCOMMANDS
+from tests.commands import ROOT, grpo, read_records
 from tests.runs import run
 from tests.tiny import CHAT_TEMPLATE, make_model
 
@@ -35,7 +36,19 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("arguments", [case(c) for c in commands() if "cluster=slurm" not in c])
+def starts_a_run(arguments):
+    """test_doctor.py runs the doctor."""
+    return "cluster=slurm" not in arguments and arguments[0] not in SUBCOMMANDS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [c for c in commands() if c[0] == "plan"], ids=" ".join)
+def test_a_plan_of_the_manual_is_made(model, arguments):
+    done = grpo(*arguments, f"model.name={model}")
+    assert done.returncode == 0 and "train_model.micro_batch_tokens" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("arguments", [case(c) for c in commands() if starts_a_run(c)])
 def test_a_command_of_the_manual_runs(model, tmp_path, arguments):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for name in ("quiz/problems.csv", "quiz/my_rewards.py", "shop/calculator.py"):

@@ -1,5 +1,7 @@
 """The real model learns. These take minutes each."""
 
+import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import peft
 import pytest
 from mlflow import MlflowClient
 
+from grpo.tracking.state import read_state
 from tests.commands import ROOT, read_records
 
 pytestmark = pytest.mark.accept
@@ -26,6 +29,18 @@ def assert_learned(folder):
 @pytest.mark.parametrize("override", ["seed=0", "seed=1", "seed=2", "mode=async", "inference_model.quantization=int8"])
 def test_the_default_task_is_learned(tmp_path, override):
     grpo(override, f"hydra.run.dir={tmp_path}", "mlflow.enabled=false")
+    assert_learned(tmp_path)
+
+
+def test_it_is_learned_on_the_simulated_device_through_a_kill(simulated_device, tmp_path):
+    command = [sys.executable, ROOT / "grpo/main.py", f"hydra.run.dir={tmp_path}", "mlflow.enabled=false"]
+    command += ["train.steps=6", "train.checkpoint_every=2"]
+    options = {"env": os.environ | simulated_device, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as first:
+        next(line for line in first.stdout if re.match(r"\s*(step\s+)?3\b", line))
+        first.kill()
+    assert "Resuming after step 2," in subprocess.run(command, check=True, **options).stdout
+    assert read_state(tmp_path).tags["path/learner_device"] == "cuda"
     assert_learned(tmp_path)
 
 

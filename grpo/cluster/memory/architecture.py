@@ -1,11 +1,14 @@
 """A model's sizes, from its config.json alone: transformers builds it on the meta device, and this counts the parts."""
 
 import functools
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo.models.importing import import_transformers_lightly
+from grpo.models.sizes import attention_shapes
+from grpo.models.targets import TOWER
 
 
 class UnknownArchitecture(Exception):
@@ -39,7 +42,6 @@ class Architecture:
     qk_norm: bool
     packs: bool  # whether the learner's fast path is expected to take it
     eager: bool  # whether its attention stores every score
-    quantized: bool  # whether the checkpoint itself is
 
     @property
     def head_parameters(self) -> int:
@@ -50,27 +52,28 @@ class Architecture:
 def read_architecture(folder: Path) -> Architecture:
     import_transformers_lightly()
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from grpo.models.loading import model_class, read_config
 
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        return _count(model, quantized=bool(getattr(config, "quantization_config", None)))
+            return _count(model_class(config).from_config(config, trust_remote_code=False))
     except Exception as error:  # whatever an unknown architecture raises
         raise UnknownArchitecture(str(error).partition("\n")[0]) from None
 
 
-def _count(model: Any, quantized: bool) -> Architecture:
+def _count(model: Any) -> Architecture:
     import torch
     from transformers.pytorch_utils import Conv1D
 
     text = model.config.get_text_config()
-    stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    stacks = [module for name, module in _of_kind(model, torch.nn.ModuleList) if not TOWER.search(name)]
     layers = max(stacks, key=_parameters)
     linears = [Linear(name, m.in_features, m.out_features) for name, m in _of_kind(layers, torch.nn.Linear)]
     linears += [Linear(name, *m.weight.shape) for name, m in _of_kind(layers, Conv1D)]
     heads = getattr(text, "num_attention_heads", 1)
+    kv_heads, head_size = statistics.mode(attention_shapes(model.config))
     kinds = getattr(text, "layer_types", None) or ["full_attention"] * len(layers)
     cached = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
     names = [name.rpartition(".")[2] for name, _ in layers[-1].named_modules()]
@@ -86,8 +89,8 @@ def _count(model: Any, quantized: bool) -> Architecture:
         cached_layers=cached,
         hidden=text.hidden_size,
         heads=heads,
-        kv_heads=getattr(text, "num_key_value_heads", None) or heads,
-        head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
         mlp=_mlp_width(text),
         vocabulary=text.vocab_size,
         positions=getattr(text, "max_position_embeddings", None),
@@ -96,7 +99,6 @@ def _count(model: Any, quantized: bool) -> Architecture:
         qk_norm=qk_norm,
         packs=cached == len(layers) and not (capped or has_sinks or getattr(text, "final_logit_softcapping", None)),
         eager=capped or has_sinks,
-        quantized=quantized,
     )
 
 
@@ -104,8 +106,8 @@ def _parameters(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _of_kind(layers: Any, kind: type) -> list[tuple[str, Any]]:
-    return [(name, module) for name, module in layers.named_modules() if isinstance(module, kind)]
+def _of_kind(parent: Any, kind: type) -> list[tuple[str, Any]]:
+    return [(name, module) for name, module in parent.named_modules() if isinstance(module, kind)]
 
 
 def _mlp_width(text: Any) -> int:

@@ -67,7 +67,7 @@ class MemoryPlan:
             ranks=config.train_model.num_devices,
             lora_rank=config.lora.rank,
             lora_targets=() if isinstance(targets, str) else tuple(targets),
-            four_bit=config.lora.quantize_base or self.model.quantized,
+            four_bit=config.lora.quantize_base,
             has_reference=config.loss.kl_to_ref_coeff > 0,
             entropy_gradient=config.loss.entropy_coeff > 0,
             packs=self.model.packs and config.train_model.share_prompts,
@@ -143,9 +143,12 @@ class MemoryPlan:
 
     @property
     def sending(self) -> float:
-        """What the learner adds to its weights while an engine is awake: a probe's logits, or weights in flight."""
-        scheme = self.config.sync_scheme
+        """What the learner adds to its weights while an engine is awake: its proofs, or weights in flight."""
+        scheme, train, model = self.config.sync_scheme, self.config.train, self.model
         probe = self.learner.parts(self.learner.micro_batch(Samples(8, 8, 32, 32), 512), True).get("logits", 0)
+        if train.prove_weights:  # the saved model visits the GPU one layer at a time
+            size = self.learner.size if self.config.lora.rank and not train.merge_adapter else 4 + self.learner.size
+            probe = max(probe, size * (model.outer_parameters + model.layer_parameters))
         if scheme.needs_lora:
             return probe
         bucket = min(scheme.bucket_mb * 2**20, self.engine.weights)

@@ -11,6 +11,7 @@ from typing import Any
 from grpo.cluster.hardware import GB, Hardware
 from grpo.cluster.memory.learner import Samples
 from grpo.cluster.memory.planning import ASSUMED_CAPACITY, USABLE, MemoryPlan
+from grpo.config.keys import target
 from grpo.errors import UserError
 
 MODEL_ERROR = 1.1  # the model may be this far above a measured peak
@@ -73,8 +74,8 @@ def _impossible(plan: MemoryPlan) -> str | None:
     key = f"inference_model.gpu_memory_utilization={asked:g}"
     if asked * capacity < engine.weights:
         return f"{key} gives the server {gb(asked * capacity)} of {gb(capacity)}; its weights are {gb(engine.weights)}."
-    # SGLang takes its share of the memory that is free, and vLLM of the whole GPU.
-    if plan.config.inference_model.backend.name == "vllm" and sum(beside.values()) + asked * capacity > capacity:
+    backend = target(plan.config.inference_model.backend._target_, "inference_model.backend")
+    if getattr(backend, "SHARE_IS_OF_WHOLE_GPU", False) and sum(beside.values()) + asked * capacity > capacity:
         return f"With {key}, a GPU of {gb(capacity)} needs {_sum({'the server': asked * capacity} | beside)}."
     return None
 

@@ -18,6 +18,7 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 class VllmBackend(ServerBackend):
     PACKAGE, ENGINE, CPU, CUDA = "vllm", VllmEngine, recipes.CPU, recipes.CUDA
+    SHARE_IS_OF_WHOLE_GPU = True  # it does not start unless that much is free; SGLang takes a share of what is free
 
     def arguments(self, spec: EngineSpec, model: Mapping[str, Any]) -> list[str]:
         settings = self.settings
