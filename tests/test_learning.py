@@ -1,7 +1,6 @@
 """The real model learns. These take minutes each."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -37,7 +36,7 @@ def test_it_is_learned_on_the_simulated_device_through_a_kill(simulated_device, 
     command += ["train.steps=6", "train.checkpoint_every=2"]
     options = {"env": os.environ | simulated_device, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **options) as first:
-        next(line for line in first.stdout if re.match(r"\s*(step\s+)?3\b", line))
+        next(line for line in first.stdout if line.startswith("step 3/6"))
         first.kill()
     assert "Resuming after step 2," in subprocess.run(command, check=True, **options).stdout
     assert read_state(tmp_path).tags["path/learner_device"] == "cuda"
