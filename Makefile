@@ -3,6 +3,8 @@ usable = $(shell $(1) -c 'import sys; sys.version_info >= (3, 11) and print("$(1
 PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3,$(call usable,$(name))))
 BIN := .venv/bin
 READY := .venv/.ready
+# A file's tests share their servers and runs, so each file stays in one process.
+PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # uv reads neither pip's settings nor, by itself, the system's certificates.
 export UV_SYSTEM_CERTS ?= 1
@@ -19,10 +21,10 @@ train: $(READY)
 	@$(BIN)/python grpo/main.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -m "not accept and not gpu" $(ARGS)
+	$(PARALLEL) -m "not accept and not gpu" $(ARGS)
 
 test-fast: $(READY)
-	$(BIN)/pytest -m "not (slow or engine or slurm or browser or accept or gpu)" $(ARGS)
+	$(PARALLEL) -m "not (slow or engine or slurm or browser or accept or gpu)" $(ARGS)
 
 accept: $(READY)
 	$(BIN)/pytest -m "accept and not gpu" --timeout 0 $(ARGS)

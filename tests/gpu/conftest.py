@@ -23,10 +23,14 @@ def pytest_collection_modifyitems(items):
         items[place] = item
 
 
-@pytest.fixture(autouse=True)
-def cuda():
+@pytest.fixture(scope="session")
+def has_cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def cuda(has_cuda):
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
     gc.collect()
@@ -34,7 +38,7 @@ def cuda():
 
 
 @pytest.fixture(scope="session")
-def medium(tmp_path_factory):
+def medium(tmp_path_factory, has_cuda):
     """The folder of a random model: of Qwen2.5-0.5B's size on a GPU, where it is written once under outputs/."""
     from benchmarks.work import random_model
 
