@@ -135,7 +135,10 @@ def test_the_optimizers_state_leaves_the_gpu_only_for_an_engine_that_needs_the_r
 
 def test_an_engine_gets_what_the_learner_leaves(plan):
     assert plan("7b", 80, "inference_model.backend=vllm", *EIGHT).utilization > 0.85
-    assert plan("7b", 80, "inference_model.backend=vllm").utilization == pytest.approx(0.67, abs=0.02)
+    beside = ("7b", 80, "inference_model.backend=vllm")
+    assert plan(*beside, "train.prove_weights=false").utilization == pytest.approx(0.67, abs=0.02)
+    # 72 GB less 2 for the server's process, 15.5 for the learner and 2.6 for the part of final/ that is being proved.
+    assert plan(*beside).utilization == 0.64
     assert plan("7b", 80).cache_tokens > 500_000
     assert plan("7b", 24, "lora=qlora").cache_tokens > 0
 
