@@ -165,7 +165,8 @@ def _sweep_lines(report: Report) -> Iterator[str]:
     notes: dict[str, list[str]] = {}
     for point in report["points"]:
         fullest = max(point["devices"], key=lambda device: device["needed_gb"])
-        yield f"{point['name']}: {'fits' if point['fits'] else 'DOES NOT FIT'}"
+        caveat = ", but see the warnings below" if point["fits"] and point["warnings"] else ""
+        yield f"{point['name']}: {'fits' if point['fits'] else 'DOES NOT FIT'}{caveat}"
         yield f"  learner {_size(point['learner_gb'])}; the fullest device is {_device(fullest)}"
         yield f"  {verdict.as_overrides(point['chosen'])}"
         for note in filter(None, [*(f"Warning: {warning}" for warning in point["warnings"]), point["refusal"]]):

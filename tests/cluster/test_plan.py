@@ -196,6 +196,53 @@ def test_long_samples_idle_gpus_and_an_unknown_size_only_warn(plan):
         assert words in verdict.warnings(plan(*case))[0]
 
 
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["inference_model.max_tokens=131072"], "the model's 131,072 positions"),
+        (["inference_model.max_tokens=131072", "cluster.gpu_memory_gb=null"], "the model's 131,072 positions"),
+        (["lora.target_modules=[qproj]"], "'qproj' is not valid"),
+        (["inference_model.backend=vllm", "inference_model.tensor_parallel_size=3"], "28 attention heads"),
+    ],
+    ids=str,
+)
+def test_a_plan_refuses_what_the_run_would_refuse(command, settings, overrides, words):
+    code, output = command("plan", "--json", *settings("7b", 80), *overrides)
+    assert code == 1 and words in json.loads(output)["refusal"]
+
+
+def test_qlora_leaves_stacked_experts_whole(plan, tmp_path):
+    AutoConfig.for_model("qwen3_moe", num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
+    experts = 48 * 128 * 3 * 2048 * 768
+    weights = plan("7b", 80, f"model.name={tmp_path}", "lora=qlora").learner.weights
+    embeddings, attention = 2 * 151936 * 2048, 48 * 2048 * 128 * (2 * 32 + 2 * 4)
+    assert weights == pytest.approx(2 * (experts + embeddings) + 0.5625 * attention, rel=0.002)
+
+
+def test_the_remedies_that_need_the_fewest_gpus_come_first(plan):
+    remedies = verdict.refusal(plan("7b", 24, "inference_model.backend=vllm")).split("these:\n")[1]
+    assert remedies.index("cluster.gpus_per_node=2") < remedies.index("train_model.num_devices")
+
+
+def test_two_changes_are_offered_where_no_single_setting_helps(plan):
+    case = ("7b", 24, "inference_model.backend=vllm", "lora=none")
+    remedy = verdict.refusal(plan(*case)).split("these:\n")[1].splitlines()[0].split()
+    assert {"lora=r8", "cluster.gpus_per_node=2"} <= set(remedy) and verdict.refusal(plan(*case, *remedy)) is None
+
+
+def test_a_model_too_large_for_the_embedded_engine_is_sent_to_a_server(plan):
+    assert "inference_model.tensor_parallel_size" in verdict.refusal(plan("7b", 12))
+
+
+def test_an_engine_without_room_for_a_cache_is_not_said_to_lack_it_only_for_long_samples(plan):
+    [warning] = verdict.warnings(plan("7b", 80, "inference_model.gpu_memory_utilization=0.1"))
+    assert "no room for a cache" in warning and "one sample at a time" in warning
+
+
+def test_idle_gpus_are_not_offered_to_qlora_which_takes_one(plan):
+    assert "num_devices" not in verdict.warnings(plan("7b", 80, "lora=qlora", *EIGHT))[0]
+
+
 def test_an_evaluation_needs_no_room_for_gradients(plan):
     assert verdict.refusal(plan("7b", 120, "lora=none"))
     assert verdict.refusal(plan("7b", 120, "lora=none", "train.steps=0")) is None

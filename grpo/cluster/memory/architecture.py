@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo.models.importing import import_transformers_lightly
 from grpo.models.sizes import attention_shapes
-from grpo.models.targets import TOWER
+from grpo.models.targets import TOWER, has_experts, language_layers
 
 
 class UnknownArchitecture(Exception):
@@ -28,6 +28,8 @@ class Architecture:
     layer_parameters: int  # of the largest decoder layer
     outer_parameters: int  # outside the decoder layers: embeddings, the last norm and the output layer
     linears: tuple[Linear, ...]  # of all decoder layers
+    adaptable: tuple[str, ...]  # the full names of the layers that can take an adapter
+    has_experts: bool
     layers: int
     cached_layers: int  # those with attention, and so with a KV cache
     hidden: int
@@ -42,6 +44,11 @@ class Architecture:
     qk_norm: bool
     packs: bool  # whether the learner's fast path is expected to take it
     eager: bool  # whether its attention stores every score
+
+    @functools.cached_property
+    def linear_parameters(self) -> int:
+        """bitsandbytes holds only these in 4 bits. Stacked experts stay as they are."""
+        return sum(layer.inputs * layer.outputs for layer in self.linears)
 
     @property
     def head_parameters(self) -> int:
@@ -85,6 +92,8 @@ def _count(model: Any) -> Architecture:
         layer_parameters=max(map(_parameters, layers)),
         outer_parameters=_parameters(model) - _parameters(layers),
         linears=tuple(linears),
+        adaptable=tuple(language_layers(model)),
+        has_experts=has_experts(model),
         layers=len(layers),
         cached_layers=cached,
         hidden=text.hidden_size,

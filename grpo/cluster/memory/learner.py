@@ -57,7 +57,7 @@ class LearnerMemory:
         model = self.model
         if not self.lora_rank:
             return 4 * model.parameters / self.ranks
-        small = model.parameters - model.outer_parameters if self.four_bit else 0
+        small = model.linear_parameters if self.four_bit else 0
         return (small * FOUR_BIT_BYTES + (model.parameters - small) * self.size + 4 * self.trainable) / self.ranks
 
     @property
@@ -158,7 +158,7 @@ class LearnerMemory:
         total: float = micro.tokens * (model.mlp * self.size + 4 * model.hidden)
         if self.ranks > 1:
             total += (self.size + 4) * (self.trainable / model.layers if self.lora_rank else model.layer_parameters)
-        return total + (self.size * model.layer_parameters / 3 if self.four_bit else 0)
+        return total + (self.size * model.linear_parameters / model.layers / 3 if self.four_bit else 0)
 
     @property
     def _fuses_head(self) -> bool:

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,12 +13,16 @@ from grpo.cluster.hardware import GB, Hardware
 from grpo.cluster.memory.learner import Samples
 from grpo.cluster.memory.planning import ASSUMED_CAPACITY, USABLE, MemoryPlan
 from grpo.config.keys import target
+from grpo.config.schema import Config
 from grpo.errors import UserError
+from grpo.models.targets import choose_among
 
 MODEL_ERROR = 1.1  # the model may be this far above a measured peak
 SHORTEST = Samples(count=1, group_size=1, prompt=1, episode=1)
 GPU_SIZES = (16, 24, 32, 40, 48, 80, 96, 141, 180, 288)
 MOST_RANKS = 256
+MOST_REMEDIES = 4
+NO_REMEDY = "No change of one or two settings makes it fit. Use a smaller model."
 Changes = dict[str, Any]
 
 
@@ -31,6 +36,8 @@ def as_overrides(changes: Changes) -> str:
 
 def refusal(plan: MemoryPlan) -> str | None:
     """The arithmetic and the remedies, if the run cannot fit however short its samples are."""
+    if mistake := _mistake(plan):
+        return mistake
     if not (problem := _impossible(plan)):
         return None
     return f"{problem}\n{_remedies(plan)}\nTo launch it anyway, set cluster.check_memory=false."
@@ -40,6 +47,11 @@ def warnings(plan: MemoryPlan) -> list[str]:
     if not plan.hardware.gpus:
         return []
     found = list(_idle_gpus(plan))
+    if (stated := plan.config.cluster.gpu_memory_gb) and stated * GB > plan.capacity / USABLE:
+        found.append(
+            f"This is for the GPUs here, which have {gb(plan.capacity)}, and not for cluster.gpu_memory_gb={stated:g}. "
+            "To plan for other GPUs, set cluster=slurm or CUDA_VISIBLE_DEVICES= (empty)."
+        )
     if not plan.hardware.capacity:
         found.append(
             f"The GPUs' size is unknown, so this plan is for {ASSUMED_CAPACITY // GB} GB; the job plans again for the "
@@ -50,6 +62,31 @@ def warnings(plan: MemoryPlan) -> list[str]:
     if not _impossible(plan) and (doubts := list(_doubts(plan))):
         found.append("\n".join([*doubts, _remedies(plan)]))
     return found
+
+
+def _mistake(plan: MemoryPlan) -> str | None:
+    """A setting that this model cannot take on any GPU, which the job would find only after its wait in the queue."""
+    config, model, episode = plan.config, plan.model, plan.samples.episode
+    if model.positions and episode >= model.positions:
+        return (
+            f"Samples of {episode:,} tokens leave no room for a prompt in the model's {model.positions:,} positions. "
+            f"Lower {_length_key(config)}."
+        )
+    if plan.layout.replicas and model.heads > 1 and model.heads % plan.engine.gpus:
+        return (
+            f"inference_model.tensor_parallel_size={plan.engine.gpus} cannot split the model's {model.heads} attention "
+            "heads evenly. Choose a size that divides them."
+        )
+    if config.lora.rank and not config.lora.init_from:
+        try:
+            choose_among(model.adaptable, config.lora.target_modules, model.has_experts)
+        except UserError as error:
+            return str(error)
+    return None
+
+
+def _length_key(config: Config) -> str:
+    return "task.max_episode_tokens" if config.task.max_episode_tokens else "inference_model.max_tokens"
 
 
 def _impossible(plan: MemoryPlan) -> str | None:
@@ -91,7 +128,13 @@ def _doubts(plan: MemoryPlan) -> Iterator[str]:
     if not plan.layout.replicas:
         return
     together = plan.engine_peak + (plan.beside_engine if plan.shares_gpu else 0)
-    if plan.cache_tokens < samples.longest:
+    if not plan.cache_tokens:
+        effect = "It will decode one sample at a time" if plan.engine.embedded else "The server will probably not start"
+        yield (
+            f"The engine has no room for a cache: it gets {plan.utilization:g} of {gb(plan.capacity)}, and its weights "
+            f"are {gb(plan.engine.weights)}. {effect}, and even short samples may not fit."
+        )
+    elif plan.cache_tokens < samples.longest:
         yield (
             f"The longest samples ({samples.longest:,} tokens) may not fit in the engine. With {plan.utilization:g} of "
             f"{gb(plan.capacity)}, beside weights of {gb(plan.engine.weights)}, it caches {plan.cache_tokens:,} tokens."
@@ -102,13 +145,15 @@ def _doubts(plan: MemoryPlan) -> Iterator[str]:
 
 def _idle_gpus(plan: MemoryPlan) -> Iterator[str]:
     if idle := sum(not device.roles for device in plan.devices):
-        keys = "train_model.num_devices" + ("" if plan.engine.embedded else " or inference_model.num_replicas")
+        keys = [] if plan.learner.four_bit else ["train_model.num_devices"]
+        keys += [] if plan.engine.embedded else ["inference_model.num_replicas"]
+        more = f"Raise {' or '.join(keys)}" if keys else "Choose a server as the engine"
         fewer = (
             "ask for fewer with cluster.gpus_per_node"
             if plan.config.cluster.name == "slurm"
             else "leave them to others"
         )
-        yield f"{idle} of the {len(plan.devices)} GPUs will stand idle. Raise {keys} to use them, or {fewer}."
+        yield f"{idle} of the {len(plan.devices)} GPUs will stand idle. {more} to use them, or {fewer}."
 
 
 def _sum(parts: dict[str, float]) -> str:
@@ -118,17 +163,32 @@ def _sum(parts: dict[str, float]) -> str:
 
 
 def _remedies(plan: MemoryPlan) -> str:
-    """For each kind of change, the smallest with which even the longest samples fit."""
-    found = []
-    for candidates in _kinds_of_change(plan):
-        if fitting := next((changes for changes in candidates if _fits(plan, changes)), None):
-            found.append(as_overrides(fitting))
+    """For each kind of change, the smallest with which even the longest samples fit. Failing that, for two kinds."""
+    kinds = list(_kinds_of_change(plan))
+    pairs = ([one | other for one in ones for other in others] for ones, others in itertools.combinations(kinds, 2))
+    fitting = _first_fitting(plan, kinds)
+    if all("cluster.nodes" in changes for changes in fitting):  # none, or none that is near
+        fitting += _first_fitting(plan, pairs)
+    found = [as_overrides(changes) for changes in sorted(fitting, key=_gpus_asked_for)[:MOST_REMEDIES]]
     larger = (size for size in GPU_SIZES if size * GB > plan.capacity)
     if size := next((size for size in larger if _fits(plan, {}, size * GB)), None):
         found.append(f"GPUs of {size} GB")
-    if not found:
-        return "No single change makes it fit. Use a smaller model, or more GPUs together with shorter samples."
-    return "It fits with any one of these:" + "".join(f"\n  {line}" for line in found)
+    lines = ["It fits with any one of these:", *(f"  {line}" for line in found)] if found else [NO_REMEDY]
+    if plan.engine.embedded and not fitting:
+        lines.append(
+            "The embedded engine holds the whole model on the learner's first GPU. vLLM and SGLang can take GPUs of "
+            "their own, and split it with inference_model.tensor_parallel_size."
+        )
+    return "\n".join(lines)
+
+
+def _first_fitting(plan: MemoryPlan, kinds: Iterable[list[Changes]]) -> list[Changes]:
+    firsts = (next((changes for changes in candidates if _fits(plan, changes)), None) for candidates in kinds)
+    return list(filter(None, firsts))
+
+
+def _gpus_asked_for(changes: Changes) -> int:
+    return int(changes.get("cluster.gpus_per_node", 0) * changes.get("cluster.nodes", 1))
 
 
 def _kinds_of_change(plan: MemoryPlan) -> Iterator[list[Changes]]:
@@ -156,8 +216,7 @@ def _kinds_of_change(plan: MemoryPlan) -> Iterator[list[Changes]]:
         yield [{"lora": "r8"}, *([{"lora": "qlora"}] if train_model.num_devices == 1 else [])]
     elif train_model.num_devices == 1 and not config.lora.quantize_base:
         yield [{"lora.quantize_base": True}]
-    key = "task.max_episode_tokens" if config.task.max_episode_tokens else "inference_model.max_tokens"
-    tokens = config.task.max_episode_tokens or inference.max_tokens
+    key, tokens = _length_key(config), config.task.max_episode_tokens or inference.max_tokens
     yield [{key: tokens * eighths // 8} for eighths in range(7, 0, -1) if tokens >= 8]
 
 
@@ -185,7 +244,7 @@ def _fits(plan: MemoryPlan, changes: Changes, capacity: float | None = None) -> 
     hardware = dataclasses.replace(hardware, gpus=changes.get("cluster.gpus_per_node", hardware.gpus))
     changed = dataclasses.replace(plan, config=config, hardware=hardware)
     with suppress(UserError):  # of the placement
-        return bool(changed.layout) and not _impossible(changed) and not any(_doubts(changed))
+        return not (_mistake(changed) or _impossible(changed) or any(_doubts(changed)))
     return False
 
 
