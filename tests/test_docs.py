@@ -12,6 +12,7 @@ from grpo.config.compose import load
 from grpo.config.keys import leaves
 from grpo.main import SUBCOMMANDS
 from tests.commands import ROOT, grpo, read_records
+from tests.rewards.test_reward_model import make_judge
 from tests.runs import run
 from tests.tiny import CHAT_TEMPLATE, make_model
 
@@ -53,6 +54,7 @@ def test_a_command_of_the_manual_runs(model, tmp_path, arguments):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for name in ("quiz/problems.csv", "quiz/my_rewards.py", "shop/calculator.py"):
         shutil.copy(ROOT / "examples" / name, tmp_path)
+    make_judge(tmp_path / "owner/reward-model")
     folder = tmp_path / "run"
     shrunk = ["train.steps=1", "inference_model.max_tokens=8", "task.max_prompt_tokens=1000"]
     shrunk += [f"hydra.{'sweep' if '-m' in arguments else 'run'}.dir={folder}"]

@@ -106,7 +106,7 @@ class Composer(ConfigLoaderImpl):
                     config_name, overrides, run_mode, *args, **kwargs
                 )
                 if OmegaConf.get_type(made.config) is Config:
-                    derived.follow_the_adapter(made.config, made.set_keys)
+                    made.notes += derived.follow_the_adapter(made.config, made.set_keys)
                     if version == 1:
                         upgrade.restore_first_defaults(made.config, made.set_keys, made.layers)
                     else:

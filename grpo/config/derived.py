@@ -17,14 +17,19 @@ def lower_the_rate(config: DictConfig, set_keys: Collection[str]) -> list[str]:
     return [f"All weights are trained, so optimizer.lr defaults to {FULL_TRAINING_LR}."]
 
 
-def follow_the_adapter(config: DictConfig, set_keys: Collection[str]) -> None:
+def follow_the_adapter(config: DictConfig, set_keys: Collection[str]) -> list[str]:
     """Takes the rank and alpha of lora.init_from. The learner refuses an adapter that cannot be read."""
     name = OmegaConf.select(config, "lora.init_from", throw_on_resolution_failure=False)
     unset = {key: theirs for key, theirs in (("lora.rank", "r"), ("lora.alpha", "lora_alpha")) if key not in set_keys}
-    adapter = _adapter_config(name) if name and unset else {}
+    adapter = _adapter_config(name) if name else {}
     for key, theirs in unset.items():
         if isinstance(value := adapter.get(theirs), int | float) and value > 0:
             OmegaConf.update(config, key, value)
+    made_for = str(adapter.get("base_model_name_or_path") or "")
+    model = str(OmegaConf.select(config, "model.name", throw_on_resolution_failure=False))
+    if made_for and Path(made_for).name.lower() != Path(model).name.lower():
+        return [f"Warning: lora.init_from was made for {made_for}. Check that model.name={model} is the same model."]
+    return []
 
 
 def _adapter_config(name: str) -> dict:

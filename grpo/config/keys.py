@@ -102,7 +102,7 @@ def suggestion(name: str, names: Iterable[str]) -> str:
         their_section, _, their_last = other.rpartition(".")
         likeness = difflib.SequenceMatcher(None, last, their_last).ratio()
         if section != their_section:  # also with a dot too many or too few
-            return likeness >= 0.85 or f"{section}_{last}".strip("_") == other.replace(".", "_")
+            return likeness >= 0.9 or f"{section}_{last}".strip("_") == other.replace(".", "_")
         return likeness >= 0.75 or (len(last) > 2 and their_last.startswith(last))
 
     close = list(filter(is_close, names))

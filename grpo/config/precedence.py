@@ -26,6 +26,7 @@ Key = tuple[Any, ...]  # the names that lead to a value; one in a free-form mapp
 Values = dict[Key, Any]
 Options = dict[tuple[Any, ...], list[Values]]  # what a group's options set, by the group and the other choices
 TASK_DATA, TASK_REWARDS = ("task", "train_data"), ("task", "rewards")
+MODEL_NAME, MODEL_REVISION = ("model", "name"), ("model", "revision")
 
 
 @dataclass
@@ -89,6 +90,8 @@ class Layers:
             keys, wanted = self._distinguishing(group), self._defaults() | _merged(self.all, group)
             if group == "task" and _fills_in_file_task(wanted, [key for _, key in rivals]):
                 keys = {("task", "_target_"), ("task", "name")}
+            if any(key == MODEL_NAME and layer.values[key] != wanted.get(key) for layer, key in rivals):
+                keys |= {MODEL_REVISION} if MODEL_NAME in keys else set()  # it is a commit of the other model
             replaced = {}
             for layer, key in rivals:
                 if _within(key, keys):

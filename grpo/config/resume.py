@@ -115,6 +115,8 @@ def _edited(identity: dict[str, Any], stored: dict[str, Any]) -> str:
 
 def _changes(config: Config, stored: dict[str, Any], fixed: Collection[str]) -> Iterator[str]:
     current = stored_form(config)
+    if DIGESTS not in stored:  # the first release also kept a few kinds of credential in clear
+        stored = without_credentials(stored)
     for key, _, rule in leaves(config):
         if key == "defaults_version" or (rule.may_change and key not in fixed):
             continue

@@ -11,9 +11,11 @@ from typing import Any
 
 HIDDEN = "***"
 SHORTEST = 8  # a shorter secret is hidden where it is named, but not searched for in other text
+_SHORT_FOR_PASSWORD = r"(^|_)(pwd|(db|database|sql|redis|smtp|proxy|admin|user)_pass)$"
 _SECRET_NAME = re.compile(
     r"^(key|token|sig|headers)$|(api|access|secret|private|admin|license|subscription|openai|anthropic|judge|wandb)_?keys?$"
     r"|(^|_)(secrets?|password|passwd|passphrase|credentials?|authorization|auth|cookie|bearer|signature)(_|$)"
+    rf"|{_SHORT_FOR_PASSWORD}"
     r"|(?<!eos)(?<!bos)(?<!pad)(?<!unk)(?<!stop)(?<!start)(?<!end)(?<!per)_token$"
 )
 _CREDENTIAL_NAME = re.compile(
@@ -21,10 +23,15 @@ _CREDENTIAL_NAME = re.compile(
     r"|(^|_)(password|passwd|passphrase|credentials?|authorization|auth|cookie|bearer|pin)$"
     r"|(^|_)(api|access|auth|bearer|refresh|session|secret|service|id|bot|hf|hub|huggingface|github|gitlab|slack"
     r"|openai|anthropic|judge|wandb|mlflow|tracking)_token$|(^|_)(api|app|client|jwt|shared|signing|webhook)_secret$"
+    rf"|{_SHORT_FOR_PASSWORD}"
 )
-_CREDENTIAL_VALUE = re.compile(r"(sk-|hf_|ghp_|xox.-|Bearer |Basic )\S+|(?=.*\d)(?=.*[A-Za-z])[\w.~+/=-]{16,}")
-_NO_WORD = re.compile(r"(?=.*[\d-])[\w.~+/=-]{8,}")
-_PLAIN_VALUE = re.compile(r"-?\d{1,6}(\.\d+)?|<.*>|\[[A-Z_]+\]")  # a small number, or a tokenizer's special token
+_PREFIXED = re.compile(r"(sk-|hf_|ghp_|xox.-|Bearer |Basic )\S+")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z\d]{12})[\w.~+/=-]{16,}")  # longer runs than words have
+_NO_WORD = re.compile(r"(?![a-z]+(_[a-z]*\d{0,4})+$)(?=.*[\d-])[\w.~+/=-]{8,}")  # answer_v2 is a name
+# Keys that are known by their form, under any name.
+_ISSUED = re.compile(r"(?<![\w-])((hf|ghp)_[A-Za-z\d]{30,}|sk-(?=[\w-]*\d)[\w-]{32,})")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[[A-Z_]+\]")  # of a tokenizer
+_PLAIN_VALUE = re.compile(rf"-?\d{{1,6}}(\.\d+)?|{_SPECIAL_TOKEN.pattern}")
 _PROMPT = re.compile(r"[+\w.]*prompt(_template)?(=|$)")  # a key, or an override
 _VARIABLES = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
 _SECRET_VARIABLE = re.compile(r"[A-Z0-9_]*(KEY|TOKEN|SECRET|PASSWORD|_PASS|_PWD|_PAT)")
@@ -68,11 +75,17 @@ def _is_credential(name: object, value: Any) -> bool:
     if not _has_secret_name(name):
         return False
     words = _words(name).lower()
+    if words.endswith("_token") and _SPECIAL_TOKEN.fullmatch(str(value)):
+        return False
     if str(name).startswith("--") or _CREDENTIAL_NAME.search(words) or _SECRET_VARIABLE.fullmatch(_words(name)):
         return True
     if words == "headers":  # of a request, and not of a table
         return isinstance(value, Mapping)
-    shapes = [_CREDENTIAL_VALUE, *[_NO_WORD] * (words in ("key", "token", "secret", "sig"))]
+    shapes = [_PREFIXED]
+    if not words.endswith("seed"):
+        shapes.append(_RANDOM)
+    if words in ("key", "token", "secret", "sig"):
+        shapes.append(_NO_WORD)
     return isinstance(value, str) and any(shape.fullmatch(value) for shape in shapes)
 
 
@@ -130,6 +143,7 @@ def _hide(value: Any, marked: bool, known: list[str], judge: Judge) -> Any:
     if marked and value is not None and not isinstance(value, bool):
         return HIDDEN
     if isinstance(value, str):
+        value = _ISSUED.sub(HIDDEN, value)
         for text in known:
             value = value.replace(text, HIDDEN)
         for start, end in sorted(_spans(value, judge), reverse=True):

@@ -84,6 +84,7 @@ def test_a_mistake_in_a_users_file_is_refused_with_its_fix(tmp_path, text, words
         "train.xyzzy=3",
         "+wandb.project=a",
         "optimizer.momentum=0.9",
+        "loss.beta=0.04",
         "loss=reinforce",
         "optimizer.decay=step",
     ],

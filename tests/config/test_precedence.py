@@ -51,6 +51,13 @@ def test_an_experiment_still_wins_over_the_options_that_it_chose_itself(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("name", "revision"), [("other/model", None), ("Qwen/Qwen3-0.6B", "abc123")])
+def test_an_experiments_revision_goes_with_its_model(tmp_path, name, revision):
+    write(tmp_path, "experiment/mine", {"model": {"name": name, "revision": "abc123"}})
+    model = load("experiment=mine", "model=qwen3_0_6b", config_dir=str(tmp_path)).model
+    assert (model.name, model.revision) == ("Qwen/Qwen3-0.6B", revision)
+
+
 def test_cfg_job_shows_the_same_result(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["grpo", "--cfg", "job", "experiment=gsm8k_verl", "loss=dr_grpo", "lora=none"])
     monkeypatch.setattr(main.terminal, "attach", lambda: None)
@@ -136,6 +143,15 @@ def test_rank_and_alpha_are_the_adapters_unless_they_were_set(tmp_path, override
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 12}))
     lora = load(f"lora.init_from={tmp_path}", *overrides.split()).lora
     assert (lora.rank, lora.alpha) == shape
+
+
+@pytest.mark.parametrize(
+    ("base", "warned"), [("Qwen/Qwen3-0.6B-Base", True), ("/models/qwen3-0.6b/", False), (None, False)]
+)
+def test_an_adapter_that_was_made_for_another_model_is_pointed_out(tmp_path, capsys, base, warned):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 4, "base_model_name_or_path": base}))
+    load("model=qwen3_0_6b", f"lora.init_from={tmp_path}", "lora.rank=4", "lora.alpha=8")
+    assert ("was made for" in capsys.readouterr().err) == warned
 
 
 def test_a_later_point_of_a_sweep_gets_what_it_would_get_alone():

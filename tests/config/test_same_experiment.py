@@ -13,6 +13,11 @@ SETTINGS = [
     ({"secret_length": 4}, {"secret_length": 5}),
     ({"fork_token": "<fork>"}, {"fork_token": "<split>"}),
     ({"fork_token": "Wait"}, {"fork_token": "However"}),
+    ({"answer_token": "reserved_special_token_100"}, {"answer_token": "reserved_special_token_101"}),
+    ({"session_token": "<s1>"}, {"session_token": "<s2>"}),
+    ({"secret_model": "Qwen2.5-72B-Instruct"}, {"secret_model": "Qwen2.5-32B-Instruct"}),
+    ({"secret_seed": "0a1b2c3d4e5f6a7b"}, {"secret_seed": "9f8e7d6c5b4a3f2e"}),
+    ({"first_pass": "draft"}, {"first_pass": "outline"}),
     ({"secret": "elephant"}, {"secret": "crocodile"}),
     ({"secret_words": ["red"]}, {"secret_words": ["blue"]}),
     ({"auth_mode": "strict"}, {"auth_mode": "lax"}),
@@ -27,6 +32,10 @@ CREDENTIALS = [
     ({"password": "hush"}, {"password": 1234}),
     ({"token": "hush-1234"}, {"token": "hush-5678"}),
     ({"acme_token": "hush0a1b2c3d4e5f6a7b"}, {"acme_token": "hush9f8e7d6c5b4a3f2e"}),
+    ({"acme_token": "hush0a1b-2c3d-4e5f-6a7b-0a1b2c3d4e5f"}, {"acme_token": "hush9f8e-7d6c-5b4a-3f2e-9f8e7d6c5b4a"}),
+    ({"db_pass": "hush", "pwd": "hush"}, {"db_pass": "hushed", "pwd": "hushed"}),
+    ({"hf": "hf_" + "hush" * 9}, {"hf": "hf_" + "hushed" * 6}),
+    ({"logins": ["sk-proj-" + "hush1" * 9]}, {"logins": ["sk-proj-" + "hush2" * 9]}),
     ({"headers": {"X-Team": "hush"}}, {"headers": {"X-Team": "hushed"}}),
     ({"url": "https://me:hush@host/v1?key=hush"}, {"url": "https://me:hushed@host/v1?key=hushed"}),
     ({"api_key": "hush-one", "fork_token": "Wait"}, {"fork_token": "Wait", "api_key": "hush-two"}),
@@ -77,3 +86,9 @@ def test_a_key_that_is_newer_than_the_checkpoint_may_only_have_its_default():
 
 def test_a_mapping_with_numbers_as_keys_resumes():
     check_same_experiment(config({"levels": {1: "easy"}}), stored({"levels": {1: "easy"}}), 0)
+
+
+def test_a_credential_that_the_first_release_stored_in_clear_does_not_block_a_resume():
+    before = stored({}) | {"task": stored({})["task"] | {"options": {"db_pass": "hush"}}}
+    del before["hidden_digests"]
+    check_same_experiment(config({"db_pass": "hush"}), before, 0)
