@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import math
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -97,4 +98,11 @@ def _numbers(result: Any, count: int) -> list[float | None]:
         raise TypeError(f"a reward must return a list of {count}, one per completion, not {result!r:.200}")
     if wrong := [value for value in values if value is not None and not hasattr(type(value), "__float__")]:
         raise TypeError(f"a reward must give each completion a number or None, not {wrong[0]!r:.200}")
-    return [None if value is None else float(value) for value in values]
+    return [None if value is None else _as_float(value) for value in values]
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:  # an integer with hundreds of digits
+        return math.inf if value > 0 else -math.inf

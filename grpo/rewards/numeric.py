@@ -25,8 +25,16 @@ PHRASE = re.compile(r"\banswer[* ]{0,4}(?:is\b|:|=)", re.IGNORECASE)
 LIST_ITEM = re.compile(r"1[.)] ")
 EQUALS = re.compile(r"=|\b(?:is|equals|makes|gives)\b")
 SENTENCE_END = re.compile(r"\n|[.!?](?:\s|$)|\b(?:because|since|which)\b|, ")
-# A first number of which NUMBER would read only a part: 12,5 or 1 000, or one with a fraction sign or foreign digits.
-UNCLEAR = re.compile(r"\D*+[0-9]*+(?:,[0-9]{3}(?!\d))*+(?:\.[0-9]+)?+(?:[ ,'_]?\d|[\u00bc-\u00be\u2150-\u215e])")
+# A first number of which NUMBER would read only a part.
+UNCLEAR = re.compile(
+    r"""
+    \D*+[0-9]*+(?:,[0-9]{3}(?!\d))*+(?:\.[0-9]+)?+
+    (?: [ ,'_:-]?\d                                 # 12,5 or 1 000, a time or a range, or foreign digits
+    | [\u00b2\u00b3\u00bc-\u00be\u2150-\u215e]      # a power or a fraction sign
+    | k\b | [ ](?:thousand|[mb]illion|trillion)\b )
+    """,
+    re.VERBOSE,
+)
 SPREADSHEET = re.compile(r"#DIV/0!|Err:\d+|[\d.,]+-")  # errors that hold a digit, and a minus after its number
 HEDGE = re.compile(r"^not\b|\d[ $*,]{0,4}(?:or|to|[-+*x/])[ $*]{1,4}-?\d")
 

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 CPU_SECONDS = 3
 MAX_CHARACTERS = 1000
 FORMULA = re.compile(r"\$[^$A-Za-z0-9]*+[A-Za-z0-9][^$]*\$")  # math-verify compares this as text, if in no other way
-SPACED_THOUSANDS = re.compile(r"\$?-?\d{1,3}(?:\s\d{3})+(?:[.,]\d+)?\$?")
+# math-verify would read 1 000 as a product, 1.000,5 as a pair, and the letters of a spreadsheet's error as symbols.
+MISREAD = re.compile(r"\$?-?\d{1,3}(?:(?:\s\d{3})+(?:[.,]\d+)?|(?:\.\d{3})+,\d{1,2})\$?|#[A-Z/0]+[!?]?|Err:\d+|NaN")
+MIXED_NUMBER = re.compile(r"^(\$?-?\d+) (\d+)/(\d+)(?=\$?$)")
+SCIENTIFIC = re.compile(r"^(\$?-?\d+(?:\.\d+)?)[eE]\+?(-?\d+)(?=\$?$)")
 
 _turn = threading.Lock()
 
@@ -56,8 +59,9 @@ def _parses(text: str) -> bool:
 def _reference(value: Any) -> str:
     text = written(value)
     text = boxed(text) or text.rpartition("####")[2].strip()
-    if SPACED_THOUSANDS.fullmatch(text):  # math-verify would multiply the parts
+    if MISREAD.fullmatch(text):
         return ""
+    text = _as_latex(text)
     return text if "$" in text.replace("\\$", "") or not text else _formula(text)
 
 
@@ -66,7 +70,12 @@ def _final(text: str) -> str:
     if "\\boxed{" not in text:
         return text[-MAX_CHARACTERS:]
     content = boxed(text)
-    return _formula(content) if content and len(content) <= MAX_CHARACTERS else ""
+    return _formula(_as_latex(content)) if content and len(content) <= MAX_CHARACTERS else ""
+
+
+def _as_latex(number: str) -> str:
+    """math-verify would read 1 1/2 as 1, and 1e3 as 3e. Any other text stays as it is."""
+    return SCIENTIFIC.sub(r"\1\\times10^{\2}", MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", number))
 
 
 def _formula(latex: str) -> str:

@@ -104,7 +104,7 @@ class Prompts:
                 return self._fill(prompt, row)
             prompt = [{"role": "user", "content": prompt}]
         messages = _messages(prompt, self._settings.prompt_field)
-        while self._settings.last_reply == "drop" and messages[-1]["role"] == "assistant":
+        while self._settings.last_reply == "drop" and _is_reply(messages[-1]):
             if not (messages := messages[:-1]):
                 raise UserError("it has only assistant messages, so task.last_reply=drop leaves no prompt.")
         messages = self._with_system(messages)
@@ -143,9 +143,7 @@ class Prompts:
         try:
             messages = self._shown(row)
             last = messages[-1]
-            if last["role"] == "assistant" and (
-                "tool_calls" in last or not UNFINISHED.search(last["content"].rstrip()[-40:])
-            ):
+            if _is_reply(last) and ("tool_calls" in last or not UNFINISHED.search(last["content"].rstrip()[-40:])):
                 self._replied.append(row)
             text = self._chat.render(messages)
             text.encode()  # JSON can spell half a character, which no tokenizer takes
@@ -184,6 +182,11 @@ class Split(Sequence[Prompt]):
     def __getitem__(self, index: Any) -> Any:
         chosen = self._order[index]
         return Split(self._prompts, chosen) if isinstance(index, slice) else self._prompts.prompt(chosen)
+
+
+def _is_reply(message: Message) -> bool:
+    """Gemma's data calls the assistant `model`, and ShareGPT's calls it `gpt`."""
+    return message["role"].strip().lower() in ("assistant", "model", "gpt", "bot", "ai")
 
 
 def _blank(prompt: Any) -> bool:

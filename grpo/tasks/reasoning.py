@@ -16,6 +16,7 @@ KNOWN = {
     "<|channel|>": Marks("<|channel|>analysis<|message|>", "<|end|>", "<|channel|>final<|message|>"),  # gpt-oss
     "<|channel>": Marks("<|channel>thought", "<channel|>"),  # Gemma 4
     "◁think▷": Marks("◁think▷", "◁/think▷"),  # Kimi
+    "[BEGIN FINAL RESPONSE]": Marks("Here are my reasoning steps:", "[END FINAL RESPONSE]", "[BEGIN FINAL RESPONSE]"),
 }
 CLOSING_TAG = re.compile(r"(<\|?|\[)/([\w:]*(?:think|thought|reason)\w*(?:\|?>|\]))", re.IGNORECASE)
 BEGIN_AND_END = re.compile(

@@ -1,6 +1,7 @@
 """Each score reaches its own sample, whatever a reward does with processes, output or the size of its numbers."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from grpo.errors import UserError
+from grpo.rewards import calling
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.evaluation import evaluation_metrics
 from tests.commands import ROOT
@@ -110,6 +112,10 @@ async def test_a_value_too_large_to_average_is_missing_with_a_warning(texts, wei
     samples = group(*texts, "0")
     assert await scored(settings("literal", reward_weights=[weight], in_process=True), samples) == [None, None, 0]
     assert evaluation_metrics([samples])["missing"] == 2 and caplog.text.count("count as missing") == 1
+
+
+def test_an_integer_too_large_for_a_float_costs_only_its_own_sample():
+    assert calling._numbers([10**400, -(10**400), 1], 3) == [math.inf, -math.inf, 1.0]
 
 
 async def test_so_is_one_from_an_environment_or_one_that_was_only_logged():

@@ -20,6 +20,7 @@ TEMPTING = f"{RIGHT} #### 7"  # as an answer, it would earn all but think_format
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 TO_FINAL, CHANNEL_TOKENS = f"<|end|><|im_start|>assistant{FINAL}", ["<|channel|>", "<|message|>", "<|end|>"]
 BEGIN_AND_END, OTHER_CHANNELS = ["<|START_THINKING|>", "<|END_THINKING|>"], ["<|a|>me<|b|>", "<|c|><|a|>you<|b|>"]
+FINAL_RESPONSE = ["[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]"]
 
 
 def opening(text):
@@ -47,6 +48,7 @@ STYLES = {
     "channel opened": (opening(ANALYSIS), CHANNEL_TOKENS, "", TO_FINAL),
     "other channels": (showing("reasoning", *OTHER_CHANNELS), [], *OTHER_CHANNELS),
     "thought channel": (CHAT_TEMPLATE, ["<|channel>", "<channel|>"], "<|channel>thought\n", "<channel|>"),
+    "opened in words": (opening("Here are my reasoning steps:\n"), FINAL_RESPONSE, "", FINAL_RESPONSE[0]),
     "tags within a channel": (CHAT_TEMPLATE, CHANNEL_TOKENS, f"{FINAL}<think>", "</think>"),
 }
 

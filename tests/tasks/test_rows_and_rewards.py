@@ -13,7 +13,7 @@ from tests.tasks.build import CODE, Script, settings, task_on, text_of
 READS_MESSAGES = [f"{CODE}:reads_messages"]
 UNREADABLE = ["", None, "1 000", "\uff11\uff12", "3 * 4\n#### 1 000", "3 * 4\n#### \uff11\uff12", "3 eggs\n#### "]
 NOT_NUMBERS = [*UNREADABLE, "12,5", "#### 12,5", "The answer is 1.000,5", "1\uff12", "2\u00bd", "#### 1'000"]
-NOT_NUMBERS += ["#DIV/0!", "Err:502", "3-"]
+NOT_NUMBERS += ["#DIV/0!", "Err:502", "3-", "5 million", "5k", "#### 10:30", "#### 3-5", "#### 5\u00b2"]
 
 
 def rows_with(answers):
@@ -72,6 +72,15 @@ async def test_each_reward_counts_for_itself_and_one_that_reads_the_rows_is_enou
     assert rewards.math_answer(completions=["0"], answer=["1 000"]) == [None]
 
 
+@pytest.mark.slow
+def test_math_references_are_read_whole_or_not_at_all():
+    broken = ["#DIV/0!", "#N/A", "NaN", float("nan"), "1.000,5"]
+    assert rewards.math_answer(completions=["0"] * len(broken), answer=broken) == [None] * len(broken)
+    for answer, right, part in ("1 1/2", "1.5", "1"), ("-2 3/4", "-2.75", "-2"), ("1e3", "1000", "3e"):
+        boxes = [f"\\boxed{{{text}}}" for text in (right, answer, part)]
+        assert rewards.math_answer(completions=boxes, answer=[answer] * 3) == [1.0, 1.0, 0.0]
+
+
 async def test_rows_that_countdown_cannot_read_are_refused_at_start(model):
     puzzles = [([1, 2], "3"), ([1, 2], "12,5"), ("", "3"), ([1, 2], None)]
     rows = [{"prompt": "Go", "nums": nums, "target": target} for nums, target in puzzles]
@@ -97,3 +106,12 @@ async def test_a_last_reply_may_be_dropped(model):
     with pytest.raises(UserError, match="row 1: it has only assistant messages"):
         async with task_on(model, [{"prompt": talk("3")["prompt"][1:]}], last_reply="drop"):
             pass
+
+
+@pytest.mark.parametrize("role", ["model", "gpt", "Assistant"])
+async def test_a_last_reply_is_known_under_other_names_for_its_role(model, caplog, role):
+    rows = [{"prompt": [{"role": "user", "content": "Add."}, {"role": role, "content": "It is 3."}]}]
+    async with task_on(model, rows):
+        assert "1 of 1 rows end in an assistant message" in caplog.text
+    async with task_on(model, rows, last_reply="drop") as task:
+        assert task.train[0].content == [{"role": "user", "content": "Add."}]
