@@ -138,6 +138,8 @@ class Learner:
     async def save_loadable(self, folder: Path, merge: bool) -> None:
         """What plain peft or transformers loads. Whole models are float32: bfloat16 would round small updates away."""
         async with self._lock:
+            if not await self._call("is_finite"):
+                raise GrpoError("Training diverged: some weights are not finite. Try a lower optimizer.lr.")
             if self.has_adapter and not merge:
                 await self._call("save_adapter", folder)
             else:

@@ -16,7 +16,7 @@ from grpo.errors import UserError
 from grpo.models.files import fetch_adapter
 from grpo.models.names import PEFT_PREFIX, bare
 from grpo.models.settings import LoraSettings
-from grpo.models.targets import has_no_effect, language_layers
+from grpo.models.targets import has_no_effect, language_layers, leaf
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,9 @@ class StartAdapter:
         self._check_config()
         self.matrices: dict[str, dict[str, Tensor]] = {}  # by the model's layer, then lora_A or lora_B
         self._place(tensors, language_layers(model))
+        own, asked = sorted(set(map(leaf, self.matrices))), settings.target_modules
+        if not isinstance(asked, str) and set(map(leaf, asked)) != set(own):
+            log.warning("lora.target_modules has no effect with lora.init_from, which trains %s.", ", ".join(own))
 
     def load_into(self, layer: str, side: str, weight: Tensor) -> None:
         saved = self.matrices[layer].get(side)

@@ -152,6 +152,10 @@ class Worker:
             local(parameter).copy_(original)
         self._originals = []
 
+    def is_finite(self) -> bool:
+        mine = all(bool(local(parameter).isfinite().all()) for parameter in self.optimizer.parameters.values())
+        return all(self.ranks.from_all(mine))
+
     def start_export(self) -> None:
         self._stream = export.merged_weights(self.model)
 

@@ -36,13 +36,16 @@ def language_layers(model: Any) -> list[str]:
 
 def choose_layers(model: Any, targets: str | Sequence[str]) -> list[str]:
     """The full names of the layers that `lora.target_modules` means."""
-    layers = language_layers(model)
+    return choose_among(language_layers(model), targets, has_experts(model))
+
+
+def choose_among(layers: Sequence[str], targets: str | Sequence[str], with_experts: bool) -> list[str]:
     if targets == "all-linear":
-        return layers
+        return list(layers)
     for target in [targets] if isinstance(targets, str) else targets:
         if isinstance(targets, str) or not any(_ends_with(name, target) for name in layers):
             names = ",".join(dict.fromkeys(map(leaf, layers)))
-            experts = " Its experts are no linear layers: only lora=none trains them." if has_experts(model) else ""
+            experts = " Its experts are no linear layers: only lora=none trains them." if with_experts else ""
             raise UserError(
                 f"lora.target_modules: {target!r} is not valid. Use all-linear, or a list from [{names}].{experts}"
             )

@@ -162,3 +162,12 @@ async def test_a_checkpoint_in_fp8_is_widened_and_trains(tmp_path):
         for merge in (False, True):
             await export_weights(learner, folder, tmp_path / "final", merge, prove=True)
     assert load_file(tmp_path / "final/model.safetensors")["model.layers.0.mlp.up_proj.weight"].std() < 0.2
+
+
+@pytest.mark.parametrize("prove", [True, False])
+async def test_weights_that_diverged_in_the_last_update_are_not_saved_as_a_result(tiny, tmp_path, prove):
+    async with make_learner(tiny()) as learner:
+        next(iter(learner.worker.optimizer.parameters.values())).data[0, 0] = torch.inf
+        with pytest.raises(GrpoError, match=r"diverged.*optimizer\.lr"):
+            await export_weights(learner, tiny(), tmp_path / "final", False, prove)
+    assert not (tmp_path / "final").exists()

@@ -141,3 +141,11 @@ def test_two_ranks_keep_the_starting_reference_as_one_does_also_after_a_resume(t
     run(tiny(), tmp_path / "two", *keys)
     one, two = ([step["kl/reference"] for step in read_records(tmp_path / name)[-3:]] for name in ("one", "two"))
     assert two == pytest.approx(one, rel=0.01, abs=1e-8) and two[0] < 1e-8 and min(two[1:]) > 1e-5
+
+
+def test_settings_that_the_adapter_overrules_or_contradicts_are_named(tiny, tmp_path, caplog):
+    make_peft_adapter(tiny(), tmp_path / "start", target_modules=["q_proj", "v_proj"])
+    make_worker(tiny(), init_from=str(tmp_path / "start"), target_modules=["v_proj", "q_proj"])
+    assert not caplog.text
+    make_worker(tiny(), init_from=str(tmp_path / "start"), target_modules=["q_proj"])
+    assert "lora.target_modules has no effect" in caplog.text and "q_proj, v_proj" in caplog.text
