@@ -32,7 +32,7 @@ def case(arguments):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = make_model(tmp_path_factory.mktemp("model"))
+    folder = make_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE + "{% if enable_thinking %}<think>{% endif %}")
     return folder
 

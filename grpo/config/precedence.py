@@ -90,8 +90,9 @@ class Layers:
             keys, wanted = self._distinguishing(group), self._defaults() | _merged(self.all, group)
             if group == "task" and _fills_in_file_task(wanted, [key for _, key in rivals]):
                 keys = {("task", "_target_"), ("task", "name")}
-            if any(key == MODEL_NAME and layer.values[key] != wanted.get(key) for layer, key in rivals):
-                keys |= {MODEL_REVISION} if MODEL_NAME in keys else set()  # it is a commit of the other model
+            pins_revision = group == "model" and any(key == MODEL_REVISION for _, key in rivals)
+            if pins_revision and self._model_without(choice) != wanted.get(MODEL_NAME):
+                keys.add(MODEL_REVISION)  # it is a commit of the other model
             replaced = {}
             for layer, key in rivals:
                 if _within(key, keys):
@@ -128,6 +129,11 @@ class Layers:
 
     def _defaults(self) -> Values:
         return next((it.values for it in self.all if it.default.config_path == "schema/Config"), {})
+
+    def _model_without(self, choice: Override) -> Any:
+        """The model that the files would name if `choice` were not on the command line."""
+        layers = self._layers([it for it in self._overrides if it is not choice])
+        return [it.values[MODEL_NAME] for it in layers if MODEL_NAME in it.values][-1]
 
     def _distinguishing(self, group: str) -> set[Key]:
         """The keys in which the group's options differ, and any other that the chosen one sets."""

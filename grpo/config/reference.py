@@ -58,8 +58,8 @@ From the strongest to the weakest:
 
 So `experiment=gsm8k_verl loss=dr_grpo` has Dr. GRPO's normalization and the experiment's KL term, and says which keys
 it replaced. That also holds for the option that the experiment itself chose: `task=gsm8k` brings back that task's own
-prompt, rewards and `inference_model.max_tokens`. `task.reward_weights` goes with the rewards. The exception is
-`task=file`, which an experiment that sets `task.train_data` fills in.
+prompt, rewards and `inference_model.max_tokens`. `task.reward_weights` goes with the rewards, and `model.revision` with
+the model. The exception is `task=file`, which an experiment that sets `task.train_data` fills in.
 
 Two defaults follow other keys, unless you, an experiment or a chosen option set them:
 

@@ -58,6 +58,13 @@ def test_an_experiments_revision_goes_with_its_model(tmp_path, name, revision):
     assert (model.name, model.revision) == ("Qwen/Qwen3-0.6B", revision)
 
 
+@pytest.mark.parametrize(("option", "revision"), [("qwen3_4b", None), ("qwen3_0_6b", "abc123")])
+def test_a_revision_also_goes_with_a_model_that_the_experiment_chose_as_a_group(tmp_path, option, revision):
+    defaults = [{"override /model": option}, "_self_"]
+    write(tmp_path, "experiment/mine", {"defaults": defaults, "model": {"revision": "abc123"}})
+    assert load("experiment=mine", "model=qwen3_0_6b", config_dir=str(tmp_path)).model.revision == revision
+
+
 def test_cfg_job_shows_the_same_result(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["grpo", "--cfg", "job", "experiment=gsm8k_verl", "loss=dr_grpo", "lora=none"])
     monkeypatch.setattr(main.terminal, "attach", lambda: None)
@@ -221,4 +228,7 @@ def test_every_choice_on_the_command_line_is_in_the_resolved_config(tmp_path, ca
         found, alone = values(load(*typed, config_dir=str(tmp_path))), values(load(*chosen))
         expected = own_keys | {key: alone[key] for group in groups for key in DISTINGUISHING[group]} | keys
         expected |= {f"{group}._target_": alone[f"{group}._target_"] for group in groups.keys() - {"lora", "model"}}
+        own_model = load(f"experiment=e{number}", config_dir=str(tmp_path)).model.name
+        if "model" in groups and own_model != alone["model.name"]:
+            expected["model.revision"] = keys.get("model.revision")
         assert {key: found[key] for key in expected} == expected, (typed, own_keys)
