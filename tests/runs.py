@@ -82,6 +82,7 @@ def _main(argv, output, prepare):
     from grpo.main import main
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # tests started under nohup inherit an ignored SIGHUP
     with open(output, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

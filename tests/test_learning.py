@@ -34,7 +34,7 @@ def test_the_default_task_is_learned(tmp_path, override):
 def test_it_is_learned_on_the_simulated_device_through_a_kill(simulated_device, tmp_path):
     command = [sys.executable, ROOT / "grpo/main.py", f"hydra.run.dir={tmp_path}", "mlflow.enabled=false"]
     command += ["train.steps=6", "train.checkpoint_every=2"]
-    options = {"env": os.environ | simulated_device, "stdout": subprocess.PIPE, "text": True}
+    options = {"env": os.environ | simulated_device | {"PRETEND_GB": "6"}, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **options) as first:
         next(line for line in first.stdout if line.startswith("step 3/6"))
         first.kill()
